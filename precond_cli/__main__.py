@@ -1,0 +1,61 @@
+"""The process: signals, and exceptions to exit codes."""
+
+import io
+import os
+import signal
+import sys
+from contextlib import suppress
+from types import FrameType
+from typing import NoReturn
+
+from precond_cli.cli import app, report
+from precond_cli.errors import ExitCode, PrecondError, concerning
+
+
+def _leave(code: int) -> NoReturn:
+    """Exit without waiting for threads, which may be blocked on a pipe or deep in BLAS."""
+    # Without this module nothing has been written, and a signal handler must not import.
+    atomic = sys.modules.get("precond_cli.formats.atomic")
+    if discard := getattr(atomic, "discard_unfinished", None):
+        discard()
+    os._exit(code)
+
+
+def _on_signal(number: int, _: FrameType | None) -> None:
+    report.restore_cursor()
+    _leave(128 + number)
+
+
+def _run() -> int:
+    try:
+        with concerning(None):
+            code = app.run(sys.argv[1:])
+            sys.stdout.flush()
+    except PrecondError as error:
+        report.error(error)
+        return error.exit_code
+    return code
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, a hang-up stays ignored.
+            signal.signal(number, _on_signal)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Reports have Greek letters.
+    try:
+        code = _run()
+    except BrokenPipeError:
+        code = ExitCode.CLOSED_PIPE
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        print("precond: this is a bug; please report it with the lines above", file=sys.stderr)
+        code = ExitCode.BUG
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    _leave(code)
+
+
+if __name__ == "__main__":
+    main()

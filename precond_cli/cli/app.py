@@ -1,0 +1,66 @@
+"""The `precond` command, and its table of subcommands."""
+
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+import typer.main
+
+import precond_cli
+from precond_cli.errors import ExitCode, InputError
+
+# Each is a module here, with a function of the same name and an EXAMPLE for its help.
+COMMANDS = ("precondition", "verify", "update", "sweep", "hessian", "descend")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"precond {precond_cli.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Kaldi's leave-one-out Fisher preconditioner for array files, and critical points of losses."""
+
+
+def build(names: tuple[str, ...] = COMMANDS) -> Any:
+    """The command-line parser, with these subcommands."""
+    app = typer.Typer(
+        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        epilog="Example: precond precondition R.npy -o result.h5",
+    )
+    app.callback()(_root)
+    for name in names:
+        module = import_module(f"precond_cli.cli.{name}")
+        app.command(
+            name,
+            epilog=f"Example: {module.EXAMPLE}",
+            context_settings=getattr(module, "CONTEXT_SETTINGS", None),
+        )(getattr(module, name))
+    return typer.main.get_command(app)
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line and return its exit code."""
+    # Building every subcommand would take longer than a small job does.
+    parser = build(tuple(name for name in COMMANDS if [name] == arguments[:1]) or COMMANDS)
+    try:
+        # Not parser.main, which turns a closed pipe and a crash into exit 1.
+        with parser.make_context("precond", arguments or ["--help"]) as context:
+            parser.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    except _USAGE_ERROR as error:
+        command = error.ctx.command_path if error.ctx else "precond"
+        raise InputError(error.format_message(), hint=f"see `{command} --help`") from error
+    return ExitCode.DONE
+
+
+# Typer raises Click's UsageError, but exports only this subclass of it.
+_USAGE_ERROR: Any = typer.BadParameter.__base__

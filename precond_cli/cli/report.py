@@ -1,0 +1,145 @@
+"""Text for people and JSON for programs: Rich on a terminal, plain text in a pipe."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any, TextIO
+
+from precond_cli.errors import PrecondError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_PATIENCE_SECONDS = 0.5
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a file cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def number(value: float, digits: int = 4) -> str:
+    return f"{value + 0.0:.{digits}g}"  # Adding zero turns -0 into 0.
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def error(problem: PrecondError) -> None:
+    print(f"precond: error: {printable(str(problem))}", file=sys.stderr)
+    if problem.hint:
+        for line in f"hint: {problem.hint}".split("\n"):
+            print(f"  {printable(line)}", file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    print(f"precond: warning: {printable(message)}", file=sys.stderr)
+
+
+class Report:
+    """A command's report. `record` prints only with --json, and the other methods only without."""
+
+    def __init__(self, *, as_json: bool, quiet: bool, to_stderr: bool = False) -> None:
+        self.wants_json = as_json and not quiet
+        self.wants_text = not as_json and not quiet
+        self._to_stderr = to_stderr
+        self._on_terminal = self._stream.isatty()
+
+    @property
+    def _stream(self) -> TextIO:
+        # Looked up each time, because a progress bar swaps these to print above itself.
+        return sys.stderr if self._to_stderr else sys.stdout
+
+    def record(self, *objects: Mapping[str, Any]) -> None:
+        if self.wants_json:
+            self._stream.writelines(json.dumps(o, allow_nan=False) + "\n" for o in objects)
+            self._stream.flush()
+
+    def line(self, text: str = "", style: str = "") -> None:
+        if not self.wants_text:
+            return
+        if self._on_terminal:
+            _console(self._stream).print(printable(text), style=style)
+        else:
+            print(printable(text), file=self._stream, flush=True)
+
+    def fields(self, pairs: Sequence[tuple[str, str]]) -> None:
+        """Labelled values, one to a line."""
+        self.table(None, pairs)
+
+    def table(self, headers: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> None:
+        if not self.wants_text or not rows:
+            return
+        cells = [[printable(cell) for cell in row] for row in rows]
+        titles = headers and [printable(header) for header in headers]
+        if self._on_terminal:
+            _print_rich_table(_console(self._stream), titles, cells)
+            return
+        lines = [titles, *cells] if titles else cells
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            self.line("  " + "  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+@cache
+def _console(stream: TextIO) -> "Console":
+    from rich.console import Console
+
+    return Console(file=stream, markup=False, highlight=False, emoji=False)
+
+
+def _print_rich_table(
+    console: "Console", headers: Sequence[str] | None, rows: Sequence[Sequence[str]]
+) -> None:
+    from rich import box
+    from rich.padding import Padding
+    from rich.table import Table
+
+    rule = box.SIMPLE_HEAD if headers else None
+    table = Table(box=rule, show_header=bool(headers), show_edge=False, pad_edge=False)
+    for header in headers or ("", ""):
+        table.add_column(header, overflow="fold")
+    if not headers:
+        table.columns[0].style, table.columns[0].no_wrap = "cyan", True
+    for row in rows:
+        table.add_row(*row)
+    console.print(Padding(table, (0, 0, 0, 2), expand=False))
+
+
+@contextmanager
+def progress(label: str, *, quiet: bool) -> Iterator[Callable[[float | None], None]]:
+    """Yield a function that takes the share done (None if unknown). Long work gets a bar."""
+    if quiet or not sys.stderr.isatty():
+        yield lambda share: None
+        return
+    from rich.progress import Progress
+
+    console = _console(sys.stderr)
+    bar = Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty())
+    task = bar.add_task(label, total=None)
+    started = time.monotonic()
+
+    def show(share: float | None) -> None:
+        bar.update(task, completed=share, total=None if share is None else 1)
+        if time.monotonic() - started > _PATIENCE_SECONDS:
+            bar.start()
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def restore_cursor() -> None:
+    """Undo a progress bar's hiding of the cursor. Safe in a signal handler."""
+    if os.isatty(2):
+        with suppress(OSError):
+            os.write(2, b"\x1b[?25h\n")

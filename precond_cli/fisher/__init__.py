@@ -1,0 +1,1 @@
+"""The preconditioner, its verification and its spectra. No I/O."""

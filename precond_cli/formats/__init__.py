@@ -1,0 +1,1 @@
+"""Array files: addresses, a module per format, and atomic writing."""

@@ -1,0 +1,1 @@
+"""From inputs to outputs: batching, streaming, shards and executors."""

@@ -1,0 +1,1 @@
+"""Losses: formulas, derivatives, critical points and descent. No I/O."""
