@@ -49,6 +49,10 @@ class ResourceError(PrecondError, RuntimeError):
     exit_code = ExitCode.ENVIRONMENT
 
 
+class GpuError(ResourceError):
+    """The GPU is missing, unusable or out of memory. The CPU could do the work."""
+
+
 @contextmanager
 def concerning(where: str | None) -> Iterator[None]:
     """Name `where` in errors that name nothing yet, and translate the system's errors."""

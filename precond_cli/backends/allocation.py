@@ -1,0 +1,61 @@
+"""The cores and memory that this job may use, which can be far less than the node has."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def allotted_threads() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    limits += _variables("SLURM_CPUS_PER_TASK") or _variables("SLURM_CPUS_ON_NODE")
+    limits += _variables("OMP_NUM_THREADS")
+    for folder in _cgroups("cpu"):
+        quota = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2:
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def allotted_memory() -> int:
+    """In bytes."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits += [megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_NODE")]
+    [cpus] = _variables("SLURM_CPUS_PER_TASK") or _variables("SLURM_CPUS_ON_NODE") or [1]
+    limits += [cpus * megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_CPU")]
+    for folder in _cgroups("memory"):
+        limits += _numbers(folder, "memory.max", "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _variables(name: str) -> list[int]:
+    return _positive(os.environ.get(name, ""))[:1]
+
+
+def _positive(text: str) -> list[int]:
+    """The limits in a text. "max", -1 and 0 all stand for no limit."""
+    return [int(word) for word in text.split() if word.isdecimal() and int(word) > 0]
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    return [number for name in names for number in _positive(_text(folder / name))]
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text()
+    return ""
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, whose limits all apply, in versions 1 and 2."""
+    for line in _text(CGROUP_MEMBERSHIP).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            yield from (CGROUP_ROOT / controllers / folder for folder in (path, *path.parents))

@@ -1,0 +1,64 @@
+"""NumPy's primitives. All release the GIL, so threads can each take a part of a stack."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from precond_cli.backends.base import Array, Backend
+
+
+class Cpu(Backend):
+    name = "cpu"
+    xp = np
+    leaf_size = 16
+    block_bytes = 4 << 20
+
+    def active(self) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")
+
+    def usable_memory(self, limit: int) -> int:
+        return limit
+
+    def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
+    def to_device(self, a: Array) -> Array:
+        return np.asarray(a)
+
+    def to_host(self, a: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        return np.asarray(a)
+
+    def convert(self, a: Array, dtype: DTypeLike) -> Array:
+        return np.ascontiguousarray(a, dtype)
+
+    def matmul(
+        self, a: Array, b: Array, out: Array = None, *, sign: int = 1, add: bool = False
+    ) -> Array:
+        if add:
+            return (np.add if sign > 0 else np.subtract)(out, a @ b, out=out)
+        return np.matmul(a if sign > 0 else -a, b, out=out)
+
+    def gram(self, X: Array) -> Array:
+        return X @ X.mT  # NumPy calls syrk when both operands are the same memory.
+
+    def leaf_inverse_factor(self, A: Array, W: Array) -> None:
+        try:
+            # An upper triangle is inverted without row swaps, which would mix rows of all sizes.
+            W[...] = np.linalg.inv(np.linalg.cholesky(A).mT).mT
+        except np.linalg.LinAlgError:
+            if len(A) == 1:
+                W[...] = np.nan
+                return
+            for half in (slice(len(A) // 2), slice(len(A) // 2, None)):  # Find the culprits.
+                self.leaf_inverse_factor(A[half], W[half])
+
+    def row_dots(self, R: Array, Y: Array) -> Array:
+        return np.array([np.vecdot(R, R), np.vecdot(R, Y), np.vecdot(Y, Y)], np.float64)
+
+    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike) -> Array:
+        return np.multiply(Y, factor.astype(Y.dtype)[..., None], out=np.empty(Y.shape, dtype))
+
+
+CPU = Cpu()

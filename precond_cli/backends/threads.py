@@ -1,0 +1,65 @@
+"""Work spread over threads, with results in order and a bound on what is in flight."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Beyond one per worker: an item being fetched, one waiting, and one being consumed.
+EXTRA_IN_FLIGHT = 3
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+def blas_threads(count: int) -> AbstractContextManager[object]:
+    """Set the size of BLAS's pool, for the whole process. It ignores cgroups and Slurm."""
+    limits: AbstractContextManager[object] = _blas().limit(limits=count)
+    return limits
+
+
+def ordered_map(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Result]:
+    """Like `map`, on `workers` threads with one BLAS thread each, or in this thread if 0.
+
+    The items are drawn in a thread of their own, so that a result is delivered as soon as it is
+    ready, even while the next item is awaited from a pipe.
+    """
+    if not workers:
+        yield from map(work, items)
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+    from queue import Empty, Queue
+
+    pending: Queue[Future[Result] | BaseException | None] = Queue(workers + EXTRA_IN_FLIGHT - 2)
+    pool = ThreadPoolExecutor(workers)
+
+    def feed() -> None:
+        try:
+            for item in items:
+                pending.put(pool.submit(work, item))
+            pending.put(None)
+        except BaseException as error:
+            pending.put(error)
+
+    with blas_threads(1):
+        threading.Thread(target=feed, daemon=True).start()
+        try:
+            while (head := pending.get()) is not None:
+                if isinstance(head, BaseException):
+                    raise head
+                yield head.result()
+        finally:
+            pool.shutdown(cancel_futures=True)  # The feeder's next submission now ends it.
+            with suppress(Empty):
+                while True:
+                    pending.get_nowait()
