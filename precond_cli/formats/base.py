@@ -6,13 +6,18 @@ its other axes, in C order, give the rows. A 1-D array is one row, and a 0-D arr
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from precond_cli.errors import InputError
+
 Setting = bool | int | float | str
+NO_SETTINGS: Mapping[str, Setting] = MappingProxyType({})
+UNNAMED = "arr_0"  # Stands for an unnamed array where a name is needed, as in np.savez.
 
 
 def table_shape(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -29,6 +34,9 @@ class StoredArray(ABC):
     dtype: np.dtype[Any]  # float32 if that holds every stored value exactly, else float64.
     rounding: float  # The stored type's unit roundoff: 2**-24 for float32, 0 for integers.
     seekable: bool  # False in a pipe: read whole rows, in order, before asking for the next array.
+    files: tuple[str, ...] = ()  # The file itself, and those that it links to for these values.
+    settings = NO_SETTINGS  # What a result file records.
+    caveat: str | None = None  # A doubt about the values, worth a warning.
 
     @property
     def label(self) -> str:
@@ -42,6 +50,33 @@ class StoredArray(ABC):
         out = np.empty(table_shape(self.shape), self.dtype)
         self.read_into(out, 0)
         return out.reshape(self.shape)
+
+
+class UnusableArray(InputError):
+    """A sound entry that is not a real array: an error if asked for by name, else skipped."""
+
+    def __init__(self, kind: str, *, where: str | None = None, hint: str | None = None) -> None:
+        super().__init__(f"the array is {kind}", where=where, hint=hint)
+        self.kind = kind
+
+    def plain(self) -> InputError:
+        return InputError(self.cause, where=self.where, hint=self.hint)
+
+
+class Entry(NamedTuple):
+    """Something in a file. Loading it reads no more than it takes to know its shape and type."""
+
+    name: str | None
+    load: Callable[[], StoredArray]
+    is_broken_link: bool = False
+
+
+class Contents(NamedTuple):
+    """What a reader finds in a file."""
+
+    entries: Iterable[Entry]
+    settings: Mapping[str, Setting] = NO_SETTINGS
+    find: Callable[[str], Entry | None] = lambda name: None  # A shortcut past `entries`.
 
 
 class ArraySink(ABC):
@@ -86,3 +121,14 @@ class Output(ABC):
         sink = self.create(group, field, values.shape, values.dtype)
         sink.write(np.ascontiguousarray(values).reshape(table_shape(values.shape)), 0)
         sink.finish()
+
+
+class Writer(Output):
+    """An output as `open_output` drives it: it calls one of these two, last."""
+
+    @abstractmethod
+    def complete(self) -> None:
+        """Write whatever ends the file."""
+
+    def abandon(self) -> None:
+        """Let go of a file that will not be published."""

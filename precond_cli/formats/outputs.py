@@ -1,0 +1,94 @@
+"""From a path and a format to an output that is published whole."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from precond_cli.errors import InputError, concerning
+from precond_cli.formats.atomic import replacing
+from precond_cli.formats.base import Output, Writer
+from precond_cli.formats.disk import File, Stream, Writable, copy, scratch_file
+from precond_cli.formats.npy import NpyWriter
+from precond_cli.formats.targets import inherited_descriptor, is_stdout, is_stream, refuse_terminal
+
+__all__ = ["CONTAINERS", "is_stdout", "is_stream", "open_output", "output_format"]
+
+CONTAINERS = ("h5", "npz")
+_FORMATS = {"npy": "npy", "npz": "npz", "h5": "h5", "hdf5": "h5", "ark": "ark"}
+
+
+def output_format(path: str, requested: str | None) -> str:
+    name = requested or os.path.splitext(path)[1].removeprefix(".")
+    if format := _FORMATS.get(name.lower()):
+        return format
+    if requested:
+        raise InputError(f"unknown format {requested}", hint="choose npy, npz, h5 or ark")
+    if is_stream(path):
+        return "npy"
+    if path.endswith("/") or os.path.isdir(path):
+        raise InputError("the output is a directory", where=path, hint="use --out-dir for that")
+    raise InputError(
+        "the output's name does not tell its format",
+        where=path,
+        hint="end it in .npy, .npz, .h5, .hdf5 or .ark, or pass --format",
+    )
+
+
+@contextmanager
+def open_output(path: str, format: str, *, force: bool) -> Iterator[Output]:
+    """A file appears only if the block ends cleanly. A stream gets P as it is written."""
+    if not is_stream(path):
+        with replacing(path, force=force) as draft:
+            yield from _drive(path, _writer(path, format, draft.disk, draft.folder))
+        return
+    stream = _open_stream(path)
+    with closing(stream.raw):
+        if format not in CONTAINERS:
+            yield from _drive(path, _sequence_writer(path, format, stream))
+            return
+        with closing(scratch_file()) as file:
+            yield from _drive(path, _writer(path, format, file, None))
+            copy(file, 0, file.size, stream)
+
+
+def _drive(path: str, writer: Writer) -> Iterator[Output]:
+    try:
+        yield writer
+        with concerning(path):
+            writer.complete()
+    except BaseException:
+        writer.abandon()
+        raise
+
+
+def _open_stream(path: str) -> Stream:
+    with concerning(path):
+        # Opening /dev/stdout anew would lose the position of a file that the shell appends to.
+        inherited = inherited_descriptor(path)
+        descriptor = os.open(path, os.O_WRONLY) if inherited is None else os.dup(inherited)
+        try:
+            refuse_terminal(descriptor)
+        except InputError:
+            os.close(descriptor)
+            raise
+        return Stream(descriptor, path)
+
+
+def _writer(path: str, format: str, file: File, scratch_folder: str | None) -> Writer:
+    if format == "h5":
+        from precond_cli.formats.hdf5_writer import Hdf5Writer
+
+        return Hdf5Writer(path, file)
+    if format == "npz":
+        from precond_cli.formats.npz_writer import NpzWriter
+
+        return NpzWriter(path, file, scratch_folder)
+    return _sequence_writer(path, format, file)
+
+
+def _sequence_writer(path: str, format: str, target: Writable) -> Writer:
+    if format == "ark":
+        from precond_cli.formats.kaldi import ArchiveWriter
+
+        return ArchiveWriter(path, target)
+    return NpyWriter(path, target)

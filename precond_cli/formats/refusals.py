@@ -1,0 +1,68 @@
+"""Files that are not read, each with the line that converts it."""
+
+import re
+import shlex
+
+from precond_cli.errors import InputError
+
+_COMPRESSORS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+}
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|(\(dp\d+\n.*|\(lp\d+\n)?cnumpy[\w.]*\n", re.DOTALL)
+_OLD_PYTORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_KALDI_SCRIPT = re.compile(rb"\S+[ \t]+\S+\.(ark|mat)(:\d+)?\s")
+
+
+def _python(code: str) -> str:
+    quotable = not re.search(r'["$`\\!]', code)
+    return f'python -c "{code}"' if quotable else f"python -c {shlex.quote(code)}"
+
+
+def pytorch(path: str) -> InputError:
+    tensor = f"torch.load({path!r}, map_location='cpu', weights_only=True)"
+    code = f"import numpy, torch; numpy.save('R.npy', {tensor}.detach().float().numpy())"
+    cause = "this is a PyTorch file, which is a pickle and is never loaded"
+    return InputError(cause, hint=f"convert it: {_python(code)}")
+
+
+def _pickle(path: str) -> InputError:
+    code = f"import numpy, pickle; numpy.save('R.npy', pickle.load(open({path!r}, 'rb')))"
+    cause = "this is a pickle, which could run code and is never loaded"
+    return InputError(cause, hint=f"if you trust it, convert it: {_python(code)}")
+
+
+def _table(path: str, head: bytes) -> InputError:
+    options = next((f", delimiter={mark!r}" for mark in ";," if mark.encode() in head), "")
+    code = f"import numpy; numpy.save('R.npy', numpy.loadtxt({path!r}{options}, ndmin=2))"
+    cause = "this is text, not an array file"
+    return InputError(cause, hint=f"if it is a table of numbers, convert it: {_python(code)}")
+
+
+def unreadable(path: str, head: bytes) -> InputError:
+    """Why a file that begins with `head` is in none of our formats."""
+    quoted = shlex.quote(path)
+    if not head:
+        return InputError("the input is empty")
+    if _PICKLE.match(head):
+        return pytorch(path) if _OLD_PYTORCH in head[:32] else _pickle(path)
+    for magic, program in _COMPRESSORS.items():
+        if head.startswith(magic):
+            hint = f"unpack it on the way: {program} -dc {quoted} | precond precondition -"
+            return InputError(f"this file is compressed with {program}", hint=hint)
+    if head.startswith(b"MATLAB 5.0"):
+        hint = "in MATLAB: save('R.mat', 'R', '-v7.3')"
+        return InputError("this MATLAB file is older than version 7.3", hint=hint)
+    if head.startswith(b"version https://git-lfs"):
+        return InputError("this is a Git LFS pointer, not the data", hint="run git lfs pull")
+    if _KALDI_SCRIPT.match(head):
+        hint = f"let Kaldi read it: copy-feats scp:{quoted} ark:- | precond precondition -"
+        return InputError("this is a Kaldi script file, not an archive", hint=hint)
+    if not re.search(rb"[\0-\x08\x0e-\x1f]|^\x93|^\x89", head):
+        return _table(path, head)
+    return InputError(
+        "unknown format, or a truncated or damaged file",
+        hint="the formats are .npy, .npz, HDF5, MATLAB v7.3, safetensors and Kaldi's",
+    )

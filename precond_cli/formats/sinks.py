@@ -1,0 +1,149 @@
+"""The ways in which values are written. Every writer hands out one of these."""
+
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precond_cli.formats.arrays import write_box
+from precond_cli.formats.base import ArraySink, table_shape
+from precond_cli.formats.disk import Bytes, File, Writable
+
+_WORTH_JOINING = 1 << 16  # A record of fewer bytes is cheaper to copy than to write by itself.
+
+
+class DroppedSink(ArraySink):
+    """A field that the format does not hold."""
+
+    seekable = True
+
+    def write(self, block: NDArray[Any], row: int, column: int = 0) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+
+class Records:
+    """An array as equal records, each a header and then its share of the rows in C order."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        header: Callable[[int], bytes] = lambda index: b"",
+        count: int = 1,
+    ) -> None:
+        self.table, self.dtype, self.header = table_shape(shape), np.dtype(dtype), header
+        self.rows_each = self.table[0] // max(count, 1)
+        self.header_size = len(header(0))
+        self.size = count * self.header_size + math.prod(shape) * self.dtype.itemsize
+        self.size_each = self.size // max(count, 1)
+
+
+class RecordSink(ArraySink):
+    """Each header goes out with its first values, so a job that fails early has sent nothing."""
+
+    def __init__(
+        self,
+        target: Writable,
+        offset: int,
+        records: Records,
+        on_finish: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._target, self._offset, self._records = target, offset, records
+        self._on_finish = on_finish
+        self.seekable = target.seekable
+
+    def write(self, block: NDArray[Any], row: int, column: int = 0) -> None:
+        records = self._records
+        (height, width), rows_each = records.table, records.rows_each
+        if min(row, column) < 0 or row + len(block) > height or column + block.shape[1] > width:
+            raise IndexError(f"{block.shape} at {row, column} lies outside {records.table}")
+        if block.dtype != records.dtype:
+            raise TypeError(f"a block of {block.dtype} for an array of {records.dtype}")
+        joinable = block.shape[1] == width and records.size_each < _WORTH_JOINING
+        while block.size:
+            index, within = divmod(row, rows_each)
+            if joinable and within == 0 and (count := len(block) // rows_each):
+                taken = count * rows_each
+                self._write_whole(index, block[:taken].reshape(count, -1))
+            else:
+                taken = min(len(block), rows_each - within)
+                self._write_part(index, block[:taken], within, column)
+            block, row = block[taken:], row + taken
+
+    def _write_whole(self, first: int, records: NDArray[Any]) -> None:
+        pieces: list[Bytes] = []
+        for index, values in enumerate(records, first):
+            pieces += self._records.header(index), np.ascontiguousarray(values).data
+        self._target.write_at(b"".join(pieces), self._offset + first * self._records.size_each)
+
+    def _write_part(self, index: int, block: NDArray[Any], row: int, column: int) -> None:
+        records = self._records
+        start = self._offset + index * records.size_each
+        if row == column == 0 and records.header_size:
+            self._target.write_at(records.header(index), start)
+        box = slice(row, row + len(block)), slice(column, column + block.shape[1])
+        shape = records.rows_each, records.table[1]
+        write_box(self._target, start + records.header_size, shape, box, block)
+
+    def finish(self) -> None:
+        if self._records.size and 0 in self._records.table:
+            self._target.write_at(self._records.header(0), self._offset)
+        self._on_finish()
+
+
+class LibraryFile(io.RawIOBase):
+    """A file for HDF5 and zipfile to write through, which never fails in their hands.
+
+    After a failed write they cannot be closed: they try again, complain as they are collected,
+    and HDF5 may crash at exit. So the first failure is kept for `check`, and later writes vanish.
+    """
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+        self._failure: Exception | None = None
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def abandon(self) -> None:
+        self._failure = self._failure or RuntimeError(f"{self._file.name} was abandoned")
+
+    def _attempt(self, action: Callable[..., object], *arguments: object) -> None:
+        if not self._failure:
+            try:
+                action(*arguments)
+            except Exception as error:
+                self._failure = error
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence != io.SEEK_SET:
+            offset += self._position if whence == io.SEEK_CUR else self._file.size
+        self._position = offset
+        return offset
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.raw.seek(self._position)
+        count = self._file.raw.readinto(buffer) or 0
+        self._position += count
+        return count
+
+    def write(self, data: Any) -> int:
+        self._attempt(self._file.write_at, data, self._position)
+        self._position += len(data)
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        size = self._position if size is None else size
+        self._attempt(self._file.raw.truncate, size)
+        return size
