@@ -1,0 +1,218 @@
+"""Critical points in words and tables."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from precond_cli.cli.loss_options import listed
+from precond_cli.cli.report import Report, counted, number
+from precond_cli.landscape.point import Basis, Kind, Point
+
+if TYPE_CHECKING:
+    from precond_cli.jobs.hessians import Dump
+    from precond_cli.landscape.api import CriticalPoints
+    from precond_cli.landscape.loss import Loss
+
+_MAX_SHOWN_HESSIAN = 6
+_MAX_SHOWN_COORDINATES = 8
+_MAX_REMARKS = 12
+_MAX_LOSS_TEXT = 400
+_PLURALS = {Kind.MINIMUM: "minima", Kind.MAXIMUM: "maxima", Kind.SADDLE: "saddles"}
+_SHAPES = {1: "curve", 2: "surface"}
+
+
+def vector(values: Sequence[float], digits: int = 4) -> str:
+    return f"({listed([number(value, digits) for value in values])})"
+
+
+def spectrum(point: Point, most: int = 6) -> str:
+    return listed([number(value) for value in point.eigenvalues], most) or "-"
+
+
+def describe(point: Point) -> str:
+    """The kind, with the shape of its continuum: "curve of minima"."""
+    if not point.continuum:
+        return point.kind.value
+    shape = _SHAPES.get(point.continuum, f"{point.continuum}-D set")
+    return f"{shape} of {_PLURALS.get(point.kind, f'{point.kind.value} points')}"
+
+
+def _ratio(point: Point) -> str:
+    return "-" if point.minimum_ratio is None else number(point.minimum_ratio, 3)
+
+
+def _signs(point: Point) -> str:
+    values = point.eigenvalues
+    return f"{sum(v > 0 for v in values)} / {values.count(0)} / {sum(v < 0 for v in values)}"
+
+
+def show_loss(report: Report, loss: "Loss") -> None:
+    text = loss.text if len(loss.text) <= _MAX_LOSS_TEXT else f"{loss.text[:_MAX_LOSS_TEXT]} …"
+    count = f" ({len(loss.variables)})" if len(loss.variables) > _MAX_SHOWN_COORDINATES else ""
+    report.line(f"Loss: {text}", "bold")
+    report.line(f"Variables: {listed(loss.variables)}{count}")
+    if loss.rows:
+        report.line(f"Data: the mean over {counted(loss.rows, 'row')}")
+    for note in loss.notes:
+        report.line(f"Note: {note}", "yellow")
+
+
+def show_result(report: Report, loss: "Loss", result: "CriticalPoints") -> None:
+    if not report.wants_text:
+        return
+    show_loss(report, loss)
+    if result.box is None:
+        report.line()
+        show_point(report, result.points[0])
+        return
+    ranges = [f"[{number(low, 6)}, {number(high, 6)}]" for low, high in result.box]
+    named = [f"{name} in {text}" for name, text in zip(loss.variables, ranges, strict=True)]
+    alike = len(set(ranges)) == 1 and len(ranges) > 1
+    report.line(f"Box: {f'each in {ranges[0]}' if alike else listed(named)}")
+    report.line()
+    if result.points:
+        if len(loss.variables) <= (4 if loss.rows else _MAX_SHOWN_COORDINATES):
+            _show_table(report, result)
+        else:
+            _show_summary(report, result.points)
+        report.line()
+    _show_conclusion(report, result)
+
+
+def _show_table(report: Report, result: "CriticalPoints") -> None:
+    headers = [
+        "kind",
+        f"({listed(result.variables)})",
+        "loss",
+        "eigenvalues",
+        "min ratio",
+        "escape",
+    ]
+    rows = [
+        [
+            describe(point),
+            vector(point.at or (), 5),
+            number(point.value or 0),
+            spectrum(point),
+            _ratio(point),
+            vector(point.escape, 3) if point.escape else "",
+        ]
+        for point in result.points
+    ]
+    width = len(headers) - (not any(point.escape for point in result.points))
+    report.table(headers[:width], [row[:width] for row in rows])
+    remarks: dict[str, list[str]] = {}
+    for point in result.points:
+        if point.basis is not Basis.SECOND_ORDER:
+            remark = f"{point.reason} ({point.basis.value})"
+        elif point.kind is Kind.NOT_DIFFERENTIABLE:
+            remark = point.reason
+        else:
+            continue
+        remarks.setdefault(remark, []).append(vector(point.at or (), 5))
+    if remarks:
+        report.line()
+    for remark, places in list(remarks.items())[:_MAX_REMARKS]:
+        report.line(f"At {listed(places, 4)}: {remark}.")
+
+
+def _show_summary(report: Report, points: Sequence[Point]) -> None:
+    """By loss and minimum ratio. With many variables, the coordinates tell a reader little."""
+    rows = Counter((number(p.value or 0, 6), _ratio(p), describe(p), _signs(p)) for p in points)
+    headers = ["loss", "min ratio", "kind", "eigenvalues + / 0 / -", "points"]
+    report.table(headers, [[*row, f"{count:,}"] for row, count in rows.items()])
+
+
+def _tally(points: Sequence[Point]) -> str:
+    counts = Counter(point.kind for point in points if not point.continuum)
+    parts = [
+        counted(count, kind.value, _PLURALS[kind])
+        if kind in _PLURALS
+        else counted(count, f"{kind.value} point")
+        for kind, count in counts.items()
+    ]
+    if branches := sum(point.continuum > 0 for point in points):
+        parts.append(counted(branches, "branch of a continuum", "branches of continua"))
+    return ", ".join(parts)
+
+
+def _show_conclusion(report: Report, result: "CriticalPoints") -> None:
+    if result.points:
+        report.line(f"Found {_tally(result.points)}.", "bold")
+    else:
+        report.line(f"No critical points{'' if result.complete else ' were found'}.", "bold")
+    if any(point.continuum for point in result.points):
+        report.line("Each branch is shown by one of its points.")
+    if result.complete:
+        others = "others" if result.points else "critical point"
+        report.line(f"Proven complete: the box holds no {others}.", "green")
+    else:
+        report.line("Search only: the box may hold others.", "yellow")
+
+
+def show_point(report: Report, point: Point) -> None:
+    """Everything about one point, a field to a line."""
+    fields = []
+    if point.at is not None:
+        fields += [("point", vector(point.at, 10)), ("loss", number(point.value or 0, 10))]
+    if point.gradient is not None:
+        length = f", of length {number(point.gradient_norm or 0)}" if point.gradient_norm else ""
+        fields.append(("gradient", vector(point.gradient) + length))
+    elif point.at is None:
+        fields.append(("gradient", "assumed zero; check it with --gradient"))
+    if point.hessian is not None and len(point.hessian) <= _MAX_SHOWN_HESSIAN:
+        cells = [[number(entry) for entry in row] for row in point.hessian]
+        width = max(len(cell) for row in cells for cell in row)
+        lines = ["[" + "  ".join(cell.rjust(width) for cell in row) + "]" for row in cells]
+        fields += [("" if i else "Hessian", line) for i, line in enumerate(lines)]
+    if point.eigenvalues:
+        fields.append(("eigenvalues", spectrum(point, 10)))
+        fields.append(("minimum ratio", f"{_ratio(point)} (+ / 0 / -: {_signs(point)})"))
+    notes = ["degenerate"] if point.degenerate and point.kind is not Kind.NOT_CRITICAL else []
+    notes += [f"on a continuum of dimension {point.continuum}"] if point.continuum else []
+    fields.append(("verdict", ", ".join([point.kind.value, *notes])))
+    tested = point.kind not in (Kind.NOT_CRITICAL, Kind.NOT_DIFFERENTIABLE)
+    fields.append(("because", point.reason + (f" ({point.basis.value})" if tested else "")))
+    if way := point.way_out:
+        check = ""
+        if way.step and way.drop:
+            check = f": a step of {number(way.step)} lowers the loss by {number(way.drop)}"
+        fields.append(("escape", vector(way.direction) + check))
+    if point.nearby:
+        place = vector(point.nearby.at or (), 15)
+        fields.append(("next to it", f"{point.nearby.kind.value} at {place}"))
+    report.fields(fields)
+
+
+def show_dump(report: Report, dump: "Dump") -> None:
+    array, points = dump.array, dump.points
+    assumed = points[0].gradient is None
+    if report.wants_json:
+        for index, point in zip(dump.indices, points, strict=True):
+            source = {"input": array.path, "name": array.name, "index": index or None}
+            checks = {"gradient_assumed_zero": assumed, "device": dump.device}
+            report.record(source | point.as_json() | checks)
+    if not report.wants_text:
+        return
+    n = array.shape[-1]
+    reading = "a Hessian" if len(array.shape) == 2 else counted(len(points), "Hessian")
+    report.line(
+        f"{array.label}: {reading} of {n:,} × {n:,}, {array.stored_type}, {dump.device}", "bold"
+    )
+    if len(array.shape) == 2:
+        show_point(report, points[0])
+        return
+    rows = [
+        [
+            ",".join(map(str, index)),
+            point.kind.value,
+            _ratio(point),
+            _signs(point),
+            spectrum(point, 4),
+        ]
+        for index, point in zip(dump.indices, points, strict=True)
+    ]
+    report.table(["index", "kind", "min ratio", "+ / 0 / -", "eigenvalues"], rows)
+    report.line(f"Found {_tally(points)}.")
+    if assumed:
+        report.line("The gradients were assumed zero; check them with --gradient.")

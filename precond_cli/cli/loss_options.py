@@ -1,0 +1,180 @@
+"""The arguments that name a loss, a point and a box, for `hessian` and `descend`."""
+
+import difflib
+import os
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from precond_cli.cli.options import METHOD, option
+from precond_cli.cli.report import counted, warn
+from precond_cli.errors import InputError, concerning
+
+if TYPE_CHECKING:
+    from precond_cli.landscape.loss import Loss
+
+LOSS = "Loss"
+
+# A formula may begin with a minus sign, so unknown options arrive as arguments. Lengthening the
+# one-letter options makes them match only whole, or `-exp(-h^2)` would lose its h to `-h`.
+CONTEXT_SETTINGS = {
+    "ignore_unknown_options": True,
+    "token_normalize_func": lambda name: name.ljust(2),
+}
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="FORMULA", help='The loss, in quotes: "(1 - w1*w2)^2".'),
+]
+Variables = Annotated[
+    str | None,
+    option("--vars", group=LOSS, metavar="X,Y", help="The variables' order. Default: by name."),
+]
+Data = Annotated[
+    str | None,
+    option(
+        "--data",
+        group=LOSS,
+        metavar="FILE",
+        help="Named arrays (.npz, HDF5). The loss is the mean over their rows.",
+    ),
+]
+Model = Annotated[
+    str | None,
+    option(
+        "--model",
+        group=LOSS,
+        metavar="2-8-1",
+        help="Instead of a formula: a network's squared error on the data's x and y.",
+    ),
+]
+Activation = Annotated[
+    str | None,
+    option(
+        "--activation",
+        group=LOSS,
+        metavar="tanh|sigmoid|linear",
+        help="Of the model's hidden layers. Default: tanh.",
+    ),
+]
+Seed = Annotated[
+    int, option("--seed", group=METHOD, metavar="N", min=0, help="Seeds the random choices.")
+]
+
+
+def formula_among(context: typer.Context, words: Sequence[str] | None) -> str | None:
+    """The one formula. Anything else that came as an argument is a mistake."""
+    words = words or []
+    alone = len(words) == 1 and not any(map(context.params.get, ("model", "matrix")))
+    for word in words:
+        if re.match(r"--[a-z][a-z-]*(=|$)" if alone else r"--?[a-z][a-z-]*(=|$)", word, re.I):
+            name = word.partition("=")[0]
+            known = [name for parameter in context.command.params for name in parameter.opts]
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"see `{context.command_path} --help`"
+            raise InputError(f"no such option: {name}", hint=hint)
+    if len(words) > 1:
+        raise InputError(f"one formula is needed, not {len(words)}", hint="put it in quotes")
+    return words[0] if words else None
+
+
+def load(
+    formula: str | None,
+    variables: str | None,
+    data: str | None,
+    model: str | None,
+    activation: str | None,
+) -> "Loss":
+    from precond_cli.jobs.losses import LossSource, load_loss
+
+    names = None if variables is None else variables.replace(",", " ").split()
+    return load_loss(LossSource(formula, names, data, model, activation), warn)
+
+
+def files_named(*addresses: str | None) -> list[str]:
+    """The paths in these addresses, which no output may replace."""
+    from precond_cli.formats.inputs import split_address
+
+    return [split_address(address)[0] for address in addresses if address]
+
+
+def point_values(text: str, loss: "Loss", flag: str) -> list[str]:
+    """Read `1,2`, `x=1,y=2` or an array's address. A model takes one value for all its weights.
+
+    The values stay text, which `landscape.examine.coordinate` reads exactly.
+    """
+    from precond_cli.jobs.losses import load_point
+    from precond_cli.landscape.examine import coordinate
+    from precond_cli.landscape.network import Network
+
+    with concerning(flag):
+        if re.search(r"\.[a-z]\w*(:|$)", text) and os.path.isfile(files_named(text)[0]):
+            values = [repr(value) for value in load_point(text, warn).tolist()]
+        else:
+            values = _in_order(_items(text), loss.variables)
+        if len(values) == 1 and isinstance(loss, Network):
+            values *= len(loss.variables)
+        if len(values) != len(loss.variables):
+            cause = (
+                f"{counted(len(values), 'value')} for {counted(len(loss.variables), 'variable')}"
+            )
+            raise InputError(f"{cause} ({listed(loss.variables)})")
+        for value in values:
+            coordinate(value)
+    return values
+
+
+def _items(text: str) -> list[str]:
+    """Split at the commas. Brackets around the whole, as in a report, are allowed."""
+    whole = re.fullmatch(r"\s*(?:\(([^()]*)\)|\[([^\[\]]*)\])\s*", text)
+    return [item.strip() for item in (whole[1] or whole[2] or "" if whole else text).split(",")]
+
+
+def _in_order(items: list[str], variables: Sequence[str]) -> list[str]:
+    from precond_cli.landscape.tokens import plain_name
+
+    if not any("=" in item for item in items):
+        return items
+    values = {}
+    for item in items:
+        name, equals, value = item.partition("=")
+        name = plain_name(name.strip())
+        if not equals:
+            raise InputError("give a name with every value, or with none")
+        if name not in variables:
+            raise InputError(f"{name!r} is not one of the variables ({listed(variables)})")
+        if name in values:
+            raise InputError(f"{name} is given twice")
+        values[name] = value
+    if missing := [name for name in variables if name not in values]:
+        raise InputError(f"no value for {listed(missing)}")
+    return [values[name] for name in variables]
+
+
+def box_limits(texts: Sequence[str], loss: "Loss") -> dict[str, tuple[float, float]]:
+    """Read `LO,HI` for all variables and `x=LO,HI` for one. The named ranges win."""
+    from precond_cli.landscape.examine import coordinate
+    from precond_cli.landscape.tokens import plain_name
+
+    general, named = {}, {}
+    with concerning("--box"):
+        for text in texts:
+            items = _items(text)
+            if len(items) % 2 or (len(items) > 2 and not all("=" in i for i in items[2::2])):
+                raise InputError(f"{text!r} is not LO,HI or NAME=LO,HI")
+            for first, high in zip(items[::2], items[1::2], strict=True):
+                name, _, low = first.rpartition("=")
+                limits = float(coordinate(low)), float(coordinate(high))
+                if name:
+                    named[plain_name(name.strip())] = limits
+                else:
+                    general = dict.fromkeys(loss.variables, limits)
+    return general | named
+
+
+def listed(items: Sequence[str], most: int = 8) -> str:
+    """The items with commas; of many, the first and the last few."""
+    shown = items if len(items) <= most else [*items[: most // 2], "…", *items[1 - most // 2 :]]
+    return ", ".join(shown)

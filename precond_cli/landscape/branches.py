@@ -1,0 +1,116 @@
+"""Sorting Newton's hits into branches, so that each continuum is examined and reported once."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from precond_cli.landscape.budget import Budget
+from precond_cli.landscape.floats import Array, Mask
+from precond_cli.landscape.loss import Loss
+from precond_cli.landscape.newton import CLOSE, Newton
+
+_NUDGE = 1e-2
+_WAYPOINTS = 14
+_TRIES = 4  # Neighbours that a branch tries in each round of joining.
+
+
+class Group(NamedTuple):
+    """Hits that look alike and lie on one connected set."""
+
+    branch: int
+    hits: Array  # The one with the roundest coordinates first.
+    dimension: int  # As floats see it.
+
+
+def local_dimensions(
+    newton: Newton, hits: Array, directions: Array, variables: int, tolerance: float = CLOSE
+) -> Array:
+    """In how many of the orthonormal `directions` a nudge survives the way back to a root."""
+    starts = hits[:, None] + _NUDGE * directions * newton.units
+    landing = newton.solve(starts.reshape(-1, hits.shape[1]), reach=10 * _NUDGE, iterations=30)
+    moves = (landing.points.reshape(starts.shape) - hits[:, None]) / (_NUDGE * newton.units)
+    landed = landing.distance.reshape(len(hits), -1, 1) < tolerance
+    spread = np.linalg.svd(np.where(landed, moves, 0)[:, :, :variables], compute_uv=False)
+    dimensions: Array = (spread > 0.5).sum(axis=1)
+    return dimensions
+
+
+def groups(loss: Loss, newton: Newton, hits: Array) -> Iterator[Group]:
+    """Isolated hits one by one, and the others by branch and likeness, the commonest first."""
+    n = len(loss.variables)
+    frame = np.linalg.qr(np.random.default_rng(0).normal(size=(hits.shape[1],) * 2))[0]
+    dimensions = local_dimensions(newton, hits, frame, n)
+    values = loss.values(hits[:, :n])
+    changes = _values_nearby(loss, hits[:, :n], newton.units[:n]) - values[:, None]
+    noise = 1e-14 * abs(values) + 1e-3 * abs(changes).max(axis=1)
+    rises, falls = changes.max(axis=1) > noise, changes.min(axis=1) < -noise
+    level = abs(values[:, None] - values) <= noise[:, None] + noise
+    extended = dimensions > 0
+    branches = _join(newton, hits, level & extended & extended[:, None])
+    alike = defaultdict(list)
+    for i in sorted(range(len(hits)), key=lambda i: _plainness(hits[i, :n])):
+        alike[int(branches[i]), int(dimensions[i]), rises[i], falls[i]].append(i)
+    for (branch, dimension, *_), members in sorted(alike.items(), key=lambda item: -len(item[1])):
+        yield Group(branch, hits[members], dimension)
+
+
+def _values_nearby(loss: Loss, points: Array, units: Array) -> Array:
+    count, n = points.shape
+    offsets = np.random.default_rng(0).normal(size=(8 + 2 * n, n)) * _NUDGE * units / np.sqrt(n)
+    around = points[:, None] + np.concatenate([offsets, -offsets])
+    values = loss.values(around.reshape(-1, n)).reshape(count, -1)
+    return np.where(np.isfinite(values), values, loss.values(points)[:, None])
+
+
+def _plainness(point: Array) -> tuple[float, ...]:
+    """Sorts (1, 1) before (2, 0.5) and (1.07, 0.93). The origin is often special, so it waits."""
+    digits = sum(int((abs(point - point.round(places)) > 1e-9).sum()) for places in range(3))
+    return (not point.any(), digits, round(float(np.linalg.norm(point)), 6), *-point)
+
+
+def _join(newton: Newton, hits: Array, possible: Mask) -> Array:
+    """Label connected sets: in rounds, each set tries to walk to its nearest outsiders."""
+    scaled = hits / newton.units
+    distances = np.where(possible, np.linalg.norm(scaled[:, None] - scaled, axis=2), np.inf)
+    labels = np.arange(len(hits))
+    fruitless = 0
+    while fruitless < 2:
+        distances[labels[:, None] == labels] = np.inf
+        pairs = set()
+        for label in set(labels.tolist()):
+            members = np.flatnonzero(labels == label)
+            nearest = distances[members].min(axis=1)
+            for i in members[np.argsort(nearest, kind="stable")[:_TRIES]]:
+                if np.isfinite(distances[i, j := distances[i].argmin()]):
+                    pairs.add((min(i, j), max(i, j)))
+        if not pairs:
+            break
+        first, second = np.array(sorted(pairs)).T
+        distances[first, second] = distances[second, first] = np.inf
+        joined = _walkable(newton, hits[first], hits[second])
+        for i, j in zip(first[joined], second[joined], strict=True):
+            labels[labels == labels[j]] = labels[i]
+        fruitless = 0 if joined.any() else fruitless + 1
+    return labels.astype(float)
+
+
+def _walkable(newton: Newton, starts: Array, ends: Array) -> Mask:
+    """Whether the straight way between two roots, pulled onto the roots, has no jump."""
+    shares = np.linspace(0, 1, _WAYPOINTS)[:, None]
+    way = starts[:, None] + shares * (ends - starts)[:, None]
+    landing = newton.solve(way.reshape(-1, way.shape[2]), reach=0.3, iterations=25)
+    gaps = np.linalg.norm(np.diff(landing.points.reshape(way.shape) / newton.units, axis=1), axis=2)
+    even = gaps.max(axis=1) <= 3 * gaps.mean(axis=1) + 1e-3
+    walkable: Mask = even & landing.close.reshape(way.shape[:2]).all(axis=1)
+    return walkable
+
+
+def trace(loss: Loss, view: Array) -> Array:
+    """Critical points of a loss of two variables, densely enough to draw its continua."""
+    newton = Newton(loss.stationary, np.ptp(view, axis=1) / 10, Budget(1))
+    count = min(8000, newton.affordable(20, share=1))
+    starts = np.random.default_rng(0).uniform(view[:, 0], view[:, 1], size=(count, 2))
+    landing = newton.solve(starts, reach=0.3, iterations=20)
+    return landing.points[landing.close]

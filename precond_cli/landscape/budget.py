@@ -1,0 +1,27 @@
+"""A time budget that counts work instead of reading a clock, so that answers are repeatable."""
+
+DEFAULT_SECONDS = 5.0
+
+# What each kind of work takes on one ordinary core, in seconds.
+_NUMPY_CALL = 1e-6
+_ARRAY_CELL = 2e-9
+_PRECISE_OPERATION = 4e-6
+
+
+class Budget:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    @property
+    def exhausted(self) -> bool:
+        return self.seconds <= 0
+
+    def affords(self, cells: float) -> int:
+        """How many times array work of this size still fits."""
+        return max(0, int(self.seconds / (cells * _ARRAY_CELL)))
+
+    def spend(self, calls: float, cells: float) -> None:
+        self.seconds -= calls * _NUMPY_CALL + cells * _ARRAY_CELL
+
+    def spend_precise(self, operations: float) -> None:
+        self.seconds -= operations * _PRECISE_OPERATION

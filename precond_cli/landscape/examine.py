@@ -1,0 +1,98 @@
+"""The verdict on a point that someone names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from precond_cli.errors import InputError, NumericalError
+from precond_cli.landscape.budget import DEFAULT_SECONDS, Budget
+from precond_cli.landscape.floats import Array
+from precond_cli.landscape.graph import Program
+from precond_cli.landscape.intervals import Interval
+from precond_cli.landscape.loss import FormulaLoss, Loss
+from precond_cli.landscape.newton import Newton
+from precond_cli.landscape.parser import parse
+from precond_cli.landscape.point import Kind, Point
+from precond_cli.landscape.polish import Polisher
+from precond_cli.landscape.precise import Precise, Undefined, compute, floats
+from precond_cli.landscape.prune import Pruner
+from precond_cli.landscape.rounded import classify_proven, classify_rounded
+from precond_cli.landscape.verdict import classify
+
+_SAME = 1e-13  # A point this close to a critical one is that point, printed as a float.
+_NEXT_TO = 0.05
+
+
+def coordinate(value: str | float) -> Precise:
+    """A number, or a formula without variables such as 1/3 or pi/2. Decimals are exact."""
+    text = value if isinstance(value, str) else repr(float(value))
+    try:
+        formula = parse(text)
+        if not formula.variables:
+            number = compute(Program(formula.graph, [formula.root]), [])[0]
+            if np.isfinite(float(number)):
+                return number
+    except (InputError, Undefined):
+        pass
+    raise InputError(f"{text!r} is not a number")
+
+
+def examine(loss: Loss, at: Sequence[str | float] | Array) -> Point:
+    """If the point is not critical but one close by is, that one is its `nearby`."""
+    if len(at) != len(loss.variables):
+        raise InputError(f"the loss has {len(loss.variables)} variables, but {len(at)} values came")
+    x, budget = [coordinate(value) for value in at], Budget(DEFAULT_SECONDS)
+    place = floats(x)
+    size = float(abs(place).max())
+    reach = _NEXT_TO * max(size, 1)
+    nearby = None
+    if isinstance(loss, FormulaLoss) and loss.stationary.affords_precision:
+        try:
+            point = classify(loss, x, budget)
+        except Undefined:
+            raise InputError("the loss is undefined, or far too large, at this point") from None
+        if point.kind is Kind.NOT_CRITICAL:
+            nearby = _precisely_near(loss, place, reach, budget)
+    else:
+        if np.isnan(loss.values(place[None])[0]):
+            raise InputError("the loss is undefined at this point")
+        point = classify_rounded(loss, place, budget)
+        if point.kind is not Kind.NOT_DIFFERENTIABLE and point.representable:
+            nearby = _roughly_near(loss, place, reach, budget)
+    if not point.representable:
+        raise NumericalError("the loss or its derivatives overflow at this point")
+    if nearby is None or nearby.kind is Kind.NOT_CRITICAL or not nearby.representable:
+        return point
+    distance = abs(np.array(nearby.at) - place).max()
+    if point.kind is not Kind.NOT_CRITICAL:
+        return nearby if distance <= _SAME * size else point
+    if distance <= _SAME * size:
+        return nearby
+    return replace(point, nearby=nearby) if distance <= reach else point
+
+
+def _newton_from(loss: Loss, place: Array, reach: float, budget: Budget) -> Array:
+    newton = Newton(loss.stationary, np.full(len(place), reach / _NEXT_TO), budget)
+    iterations = min(40, max(3, newton.affordable(1, share=0.5)))
+    landed: Array = newton.solve(place[None], reach=_NEXT_TO, iterations=iterations).points[0]
+    return landed
+
+
+def _precisely_near(loss: FormulaLoss, place: Array, reach: float, budget: Budget) -> Point | None:
+    start = [coordinate(value) for value in _newton_from(loss, place, reach, budget)]
+    root = Polisher(loss.stationary, budget).polish(start, reach)
+    try:
+        return classify(loss, root, budget) if root else None
+    except Undefined:
+        return None
+
+
+def _roughly_near(loss: Loss, place: Array, reach: float, budget: Budget) -> Point | None:
+    landed = _newton_from(loss, place, reach, budget)
+    if isinstance(loss, FormulaLoss):
+        pruner = Pruner(loss, Interval(place - reach, place + reach))
+        pruner.prove(Interval(landed[None], landed[None]))
+        for point in filter(None, classify_proven(loss, pruner.roots)):
+            return point
+    return classify_rounded(loss, landed, budget)

@@ -1,0 +1,136 @@
+"""What is known about a point of a loss."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from precond_cli.landscape.floats import Array
+
+
+class Kind(StrEnum):
+    MINIMUM = "minimum"
+    MAXIMUM = "maximum"
+    SADDLE = "saddle"
+    NOT_CRITICAL = "not-critical"
+    NOT_DIFFERENTIABLE = "not-differentiable"
+    UNDECIDED = "undecided"
+
+
+class Basis(StrEnum):
+    SECOND_ORDER = "second-order"
+    HIGHER_ORDER = "higher-order"
+    NUMERICAL = "numerical"
+
+
+class Verdict(NamedTuple):
+    kind: Kind
+    basis: Basis
+    reason: str
+
+
+NOT_CRITICAL = Verdict(Kind.NOT_CRITICAL, Basis.SECOND_ORDER, "the gradient is not zero")
+KINK = Verdict(
+    Kind.NOT_DIFFERENTIABLE, Basis.SECOND_ORDER, "an abs, relu, min, max or root has its kink here"
+)
+ESCAPE_STEPS = tuple(float(f"1e-{digits}") for digits in range(1, 31))
+
+
+def extremum(sign: int) -> Kind:
+    return Kind.MAXIMUM if sign < 0 else Kind.MINIMUM
+
+
+def second_order(positive: int, negative: int, size: int) -> Verdict | None:
+    """The verdict from the eigenvalues' signs, where they give one."""
+    if positive and negative:
+        return Verdict(Kind.SADDLE, Basis.SECOND_ORDER, "the eigenvalues have both signs")
+    if size in (positive, negative):
+        reason = f"every eigenvalue is {'positive' if positive else 'negative'}"
+        return Verdict(extremum(positive - negative), Basis.SECOND_ORDER, reason)
+    return None
+
+
+def along_continuum(positive: int, negative: int) -> Verdict:
+    """The verdict where a continuum accounts for every zero eigenvalue."""
+    across = "up" if positive else "down"
+    reason = f"the loss is level along the continuum and curves {across} across it"
+    if not positive + negative:
+        reason = "the loss is constant nearby"
+    return Verdict(extremum(positive - negative), Basis.NUMERICAL, reason)
+
+
+def unit(vector: Array) -> Array:
+    """Of length 1, without rounding dust, and with its first sizeable entry positive."""
+    vector = np.where(abs(vector) < 1e-14 * abs(vector).max(), 0, vector)
+    first = vector[abs(vector) > 1e-6 * abs(vector).max()][0]
+    return vector / math.copysign(math.hypot(*vector), first) + 0.0
+
+
+def numbers(values: Iterable[Any]) -> tuple[float, ...]:
+    return tuple(float(value) + 0.0 for value in values)  # Adding zero turns -0 into 0.
+
+
+@dataclass(frozen=True)
+class Escape:
+    """A step of this length along this unit vector lowers the loss by `drop`."""
+
+    direction: tuple[float, ...]
+    step: float | None = None  # None for a dumped Hessian, where there is no loss to try.
+    drop: float | None = None
+
+
+@dataclass(frozen=True)
+class Point:
+    at: tuple[float, ...] | None  # None for a dumped Hessian, as is the value.
+    value: float | None
+    kind: Kind
+    basis: Basis
+    reason: str  # What the verdict rests on, in words.
+    gradient: tuple[float, ...] | None = None
+    eigenvalues: tuple[float, ...] = ()  # Largest first; those judged to be zero are 0.
+    degenerate: bool = False
+    way_out: Escape | None = None
+    continuum: int = 0
+    hessian: Array | None = field(default=None, compare=False, repr=False)
+    nearby: "Point | None" = None  # The critical point next to one that is not.
+
+    @property
+    def gradient_norm(self) -> float | None:
+        return None if self.gradient is None else math.hypot(*self.gradient)
+
+    @property
+    def minimum_ratio(self) -> float | None:
+        """The share of the eigenvalues that are positive."""
+        count = len(self.eigenvalues)
+        return sum(value > 0 for value in self.eigenvalues) / count if count else None
+
+    @property
+    def escape(self) -> tuple[float, ...] | None:
+        return self.way_out.direction if self.way_out else None
+
+    @property
+    def representable(self) -> bool:
+        """False if some figure overflows a float."""
+        figures = (self.value or 0, self.gradient_norm or 0, *self.eigenvalues, *(self.at or ()))
+        return all(map(math.isfinite, figures))
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {
+            "at": self.at,
+            "value": self.value,
+            "gradient_norm": self.gradient_norm,
+            "eigenvalues": self.eigenvalues,
+            "kind": self.kind.value,
+            "degenerate": self.degenerate,
+            "basis": self.basis.value,
+            "minimum_ratio": self.minimum_ratio,
+            "escape": self.escape,
+            "escape_step": self.way_out and self.way_out.step,
+            "escape_drop": self.way_out and self.way_out.drop,
+            "continuum": self.continuum,
+            "reason": self.reason,
+        }
+        return fields | ({"nearby": self.nearby.as_json()} if self.nearby else {})

@@ -1,0 +1,177 @@
+"""The search of a box for a formula's critical points.
+
+Intervals prove what they can. Newton starts from the boxes that they leave, and each of its hits
+is then proven by intervals too, or confirmed in high precision, or dropped.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from precond_cli.landscape.branches import groups
+from precond_cli.landscape.budget import Budget
+from precond_cli.landscape.equations import Equations
+from precond_cli.landscape.floats import Array, Mask
+from precond_cli.landscape.intervals import Interval, enclose, outward
+from precond_cli.landscape.kinks import kink_systems
+from precond_cli.landscape.loss import FormulaLoss
+from precond_cli.landscape.newton import Newton
+from precond_cli.landscape.point import Kind, Point
+from precond_cli.landscape.polish import Polisher
+from precond_cli.landscape.precise import Undefined, exact, floats
+from precond_cli.landscape.prune import Pruner
+from precond_cli.landscape.rounded import classify_proven, classify_rounded
+from precond_cli.landscape.survey import distinct_levels, inside
+from precond_cli.landscape.verdict import classify
+
+_FIRST_SECONDS = 0.06  # Of pruning, before looking for a continuum, which would eat the rest.
+_STARTS = 1000
+_ITERATIONS = 60
+_MAX_HITS = 240
+
+
+class Search:
+    def __init__(self, loss: FormulaLoss, box: Interval, seconds: float, seed: int) -> None:
+        self.loss, self.box, self.budget = loss, box, Budget(seconds)
+        self.rng = np.random.default_rng(seed)
+        self.pruner = Pruner(loss, box)
+        self.units = (box.high - box.low) / 10
+        self.unproven: list[Point] = []
+
+    def run(self) -> tuple[list[Point], bool]:
+        """The points, and whether they are proven to be all."""
+        self._prune(min(_FIRST_SECONDS, self.budget.seconds / 4))
+        if not self.pruner.complete:
+            self._explore()
+        if len(self.pruner.pending.low):
+            for point in self.unproven:
+                self.pruner.abandon_near(np.array(point.at), 0.03)
+            hopeless = any(point.continuum for point in self.unproven)
+            self._prune(self.budget.seconds * (0.02 if hopeless else 0.2 if self.unproven else 0.7))
+            if not self.pruner.complete:
+                self._explore()
+        proven, lost = self._proven_points()
+        if self.pruner.complete:
+            return proven, not lost
+        known = np.array([point.at for point in proven]).reshape(-1, len(self.units))
+        fresh = [p for p in self.unproven if not self._same_place(known, np.array(p.at)).any()]
+        return proven + fresh, False
+
+    def _prune(self, seconds: float) -> None:
+        allowance = Budget(seconds)
+        self.pruner.run(allowance)
+        self.budget.seconds -= seconds - allowance.seconds
+
+    def _same_place(self, points: Array, other: Array) -> Mask:
+        same: Mask = (abs(points - other) <= 1e-12 * abs(other).max()).all(axis=1)
+        return same
+
+    def _proven_points(self) -> tuple[list[Point], int]:
+        """With the number of roots whose figures overflow."""
+        roots = self.pruner.distinct_roots()
+        points = []
+        for x, point in zip(roots.middle, classify_proven(self.loss, roots), strict=True):
+            point = point or self._confirm(self.loss.stationary, x)
+            point = point or classify_rounded(self.loss, x, self.budget)
+            points += [point] if point.representable and point.kind is not Kind.NOT_CRITICAL else []
+        return points, len(roots.low) - len(points)
+
+    def _explore(self) -> None:
+        """Add what Newton finds from the boxes that are left."""
+        left, system = self.pruner.leftover, self.loss.stationary
+        newton, hits = self._hits(system, left, _STARTS)
+        hits = hits[~self.pruner.prove(Interval(hits, hits))]
+        # Rounding can make a gradient vanish where intervals still see its sign.
+        around = outward(hits - 1e-2 * self.units, hits + 1e-2 * self.units)
+        hits = hits[enclose(system.residuals, around, self.loss.columns).holds_zero().all(axis=1)]
+        if not system.affords_precision:
+            known = [point.value or 0 for point in self.unproven]
+            found = distinct_levels(self.loss, hits, self.budget)
+            self.unproven += [
+                p for p in found if not np.isclose(p.value or 0, known, 1e-9, 0).any()
+            ]
+            return
+        self._sort_out(system, newton, hits)
+        for system, touching in kink_systems(self.loss, left):
+            if system.affords_precision and not self.budget.exhausted:
+                self._sort_out(system, *self._hits(system, left.pick(touching), _STARTS // 10))
+
+    def _hits(self, system: Equations, boxes: Interval, most: int) -> tuple[Newton, Array]:
+        n, jumps = len(self.units), system.unknowns - len(self.units)
+        newton = Newton(system, np.append(self.units, np.ones(jumps)), self.budget)
+        count = min(most, 30 * len(boxes.low), max(4, newton.affordable(_ITERATIONS, share=0.3)))
+        chosen = np.resize(self.rng.permutation(len(boxes.low)), count)
+        starts = self.rng.uniform(*boxes.pick(chosen))
+        # Round starts land on round points, which make the best representatives.
+        grid = 10 ** np.floor(np.log10(self.units) + 0.5)
+        starts[::3] = (starts[::3] / grid).round() * grid
+        starts[0] = 0
+        starts = np.column_stack([np.clip(starts, *self.box), np.full((count, jumps), 0.5)])
+        landing = newton.solve(starts, reach=1, iterations=_ITERATIONS)
+        hits = landing.points[landing.close]
+        hits = hits[self._allowed(hits, slack=1e-4) & np.isfinite(self.loss.values(hits[:, :n]))]
+        places = (hits[:, :n] / self.units).round(6) + 0.0
+        return newton, hits[np.sort(np.unique(places, axis=0, return_index=True)[1])]
+
+    def _allowed(self, points: Array, slack: float) -> Mask:
+        n = len(self.units)
+        jumps_possible = inside(Interval(0, 1), points[:, n:], slack)
+        return inside(self.box, points[:, :n], slack) & jumps_possible
+
+    def _sort_out(self, system: Equations, newton: Newton, hits: Array) -> None:
+        """Confirm and classify one hit of each group, and keep those that are new."""
+        n, smooth = len(self.units), system is self.loss.stationary
+        hits = hits[: max(8, min(_MAX_HITS, newton.affordable(30 * (n + 20), share=0.3)))]
+        # Continua found before join in, to claim their branches.
+        before = [p for p in self.unproven if p.continuum and smooth and p.eigenvalues]
+        hits = np.concatenate([np.reshape([p.at for p in before], (-1, system.unknowns)), hits])
+        if not len(hits):
+            return
+        grouped = list(groups(self.loss, newton, hits))
+        claimed = {
+            (group.branch, point.continuum, point.kind)
+            for group in grouped
+            for point in before
+            if self._same_place(group.hits, np.array(point.at)).any()
+        }
+        for group in grouped:
+            if self.budget.exhausted and self.unproven:
+                return
+            tries = (self._confirm(system, hit) for hit in group.hits[:3])
+            point = next(filter(None, tries), None)
+            if point is None or not self._is_new(point, smooth):
+                continue
+            if not point.continuum or (group.branch, point.continuum, point.kind) not in claimed:
+                claimed.add((group.branch, point.continuum, point.kind))
+                self.unproven.append(point)
+
+    def _is_new(self, point: Point, smooth: bool) -> bool:
+        known = np.reshape([other.at for other in self.unproven], (-1, len(self.units)))
+        if self._same_place(known, np.array(point.at)).any():
+            return False
+        if point.kind is not Kind.NOT_DIFFERENTIABLE:
+            return smooth
+        # Kinks have their own systems, and a continuum of them is told by its loss alone.
+        return not smooth and not any(
+            point.continuum and other.continuum >= point.continuum and other.kind is point.kind
+            for other in self.unproven
+            if np.isclose(other.value or 0, point.value or 0, rtol=1e-12, atol=0)
+        )
+
+    def _confirm(self, system: Equations, hit: Array) -> Point | None:
+        if not system.affords_precision:
+            return None
+        n, polisher = len(self.units), Polisher(system, self.budget)
+        root = polisher.polish(exact(hit), reach=0.1 * float(self.units.max()))
+        if root is None or not self._allowed(floats(root)[None], slack=1e-15)[0]:
+            return None
+        for point in self.unproven:
+            if self._same_place(floats(root)[None, :n], np.array(point.at))[0]:
+                return point
+        try:
+            point = classify(self.loss, root[:n], self.budget)
+        except Undefined:
+            return None
+        if point.kind is Kind.NOT_DIFFERENTIABLE:
+            return replace(point, continuum=polisher.dimension(root, n))
+        return point if point.kind is not Kind.NOT_CRITICAL and point.representable else None
