@@ -73,7 +73,7 @@ class Gpu(Backend):
 
     def to_device(self, a: Array) -> Array:
         if not isinstance(a, np.ndarray):
-            return cupy.asarray(a)
+            return a if isinstance(a, cupy.ndarray) else cupy.from_dlpack(a)
         on_device = cupy.empty(a.shape, a.dtype)
         on_device.set(np.asarray(a, order="C"))  # cupy.asarray would stage a pinned copy first.
         return on_device
@@ -170,8 +170,3 @@ def _operand(a: Array) -> tuple[int, int, int, int]:
     if (column == size or columns == 1) and (row >= columns * size or rows == 1):
         return 0, a.data.ptr, max(row // size, columns), batch // size
     return 1, a.data.ptr, max(column // size, rows), batch // size
-
-
-def adopt(array: Any) -> Array:
-    """A CuPy view of any library's GPU array."""
-    return array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)

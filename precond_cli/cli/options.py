@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from precond_cli.errors import InputError
+
 METHOD, READING, OUTPUT, REPORT, RESOURCES = "Method", "Reading", "Output", "Report", "Resources"
 
 
@@ -14,6 +16,10 @@ def option(*names: str, group: str, help: str, metavar: str | None = None, **mor
 Json = Annotated[bool, option("--json", group=REPORT, help="Print JSON Lines.")]
 Quiet = Annotated[bool, option("-q", "--quiet", group=REPORT, help="Print no report.")]
 Force = Annotated[bool, option("-f", "--force", group=OUTPUT, help="Replace existing outputs.")]
+Format = Annotated[
+    str | None,
+    option("--format", group=OUTPUT, metavar="npy|npz|h5|ark", help="Default: by the suffix."),
+]
 Plot = Annotated[
     str | None,
     option("--plot", group=OUTPUT, metavar="FILE", help="Draw a picture: .png, .svg or .pdf."),
@@ -27,3 +33,58 @@ Device = Annotated[
         help="auto picks the faster and falls back to the CPU; cuda never falls back.",
     ),
 ]
+Threads = Annotated[
+    int | None,
+    option("--threads", group=RESOURCES, metavar="N", help="Default: the job's allocation."),
+]
+MaxMemory = Annotated[
+    str | None,
+    option(
+        "--max-memory",
+        group=RESOURCES,
+        metavar="SIZE",
+        help="Bound the working set, as in 512M or 4G. Default: 60% of the job's allocation.",
+    ),
+]
+
+Alpha = Annotated[
+    float | None,
+    option("--alpha", group=METHOD, metavar="A", help="λ = A·trace(RᵀR)/(N·D). Default: 0.1."),
+]
+Lambda = Annotated[
+    float | None, option("--lambda", group=METHOD, metavar="L", help="A fixed λ instead.")
+]
+Rescale = Annotated[
+    bool, option("--rescale", group=METHOD, help="Scale P to the Frobenius norm of R.")
+]
+PerRowLambda = Annotated[
+    bool, option("--per-row-lambda", group=METHOD, help="Leave each row out of its own λ too.")
+]
+
+Flatten = Annotated[
+    bool,
+    option("--flatten", group=READING, help="Merge the leading axes into rows: (batch, time, D)."),
+]
+BatchSize = Annotated[
+    int | None,
+    option("--batch-size", group=READING, metavar="N", help="Each run of N rows is a minibatch."),
+]
+Mask = Annotated[
+    str | None,
+    option("--mask", group=READING, metavar="ARRAY", help="Rows where it is 0 are padding."),
+]
+AppendOnes = Annotated[
+    bool, option("--append-ones", group=READING, help="Append the bias column of ones first.")
+]
+Transpose = Annotated[
+    bool, option("--transpose", group=READING, help="The file has its samples in columns.")
+]
+
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, show_default=False)
+
+
+def require_one_stdin(*addresses: str | None) -> None:
+    if sum(address == "-" or (address or "").startswith("-:") for address in addresses) > 1:
+        raise InputError("standard input (-) can be read only once")

@@ -3,10 +3,10 @@
 import json
 import os
 import sys
-import time
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TextIO
 
 from precond_cli.errors import PrecondError
@@ -119,23 +119,27 @@ def progress(label: str, *, quiet: bool) -> Iterator[Callable[[float | None], No
     if quiet or not sys.stderr.isatty():
         yield lambda share: None
         return
-    from rich.progress import Progress
+    shares: list[float | None] = [None]
+    finished = threading.Event()
 
-    console = _console(sys.stderr)
-    bar = Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty())
-    task = bar.add_task(label, total=None)
-    started = time.monotonic()
+    def draw() -> None:
+        if finished.wait(_PATIENCE_SECONDS):
+            return
+        from rich.progress import Progress
 
-    def show(share: float | None) -> None:
-        bar.update(task, completed=share, total=None if share is None else 1)
-        if time.monotonic() - started > _PATIENCE_SECONDS:
-            bar.start()
+        console = _console(sys.stderr)
+        with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+            task = bar.add_task(label, total=None)
+            while not finished.wait(0.1):
+                bar.update(task, completed=shares[0], total=None if shares[0] is None else 1)
 
+    drawer = threading.Thread(target=draw, daemon=True)
+    drawer.start()
     try:
-        yield show
+        yield partial(shares.__setitem__, 0)
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        finished.set()
+        drawer.join()
 
 
 def restore_cursor() -> None:

@@ -1,0 +1,144 @@
+"""S = (μI + K)⁻¹ for a stack, and how far the rows computed through it can be trusted."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numpy as np
+
+from precond_cli.backends.base import Array, Backend
+from precond_cli.fisher.stack import Rows, Stack
+
+
+def diagonal(A: Array) -> Array:
+    """A writable view of the diagonals of a stack in C order."""
+    return A.reshape(len(A), -1)[:, :: A.shape[-1] + 1]
+
+
+def inverse_factor(be: Backend, A: Array, W: Array) -> None:
+    """Fill zeroed W with inv(cholesky(A)). Reads A's lower triangle and destroys it."""
+    n = A.shape[-1]
+    if n <= be.leaf_size:
+        be.leaf_inverse_factor(A, W)
+        return
+    half = -(-n // (2 * be.leaf_size)) * be.leaf_size
+    a, b = slice(0, half), slice(half, n)
+    W_aa, A_bb, W_bb = W[:, a, a], A[:, b, b], W[:, b, b]
+    inverse_factor(be, A[:, a, a], W_aa)
+    L = be.matmul(A[:, b, a], W_aa.mT)
+    be.matmul(L, L.mT, out=A_bb, sign=-1, add=True)
+    inverse_factor(be, A_bb, W_bb)
+    be.matmul(W_bb, be.matmul(L, W_aa), out=W[:, b, a], sign=-1)
+
+
+class Inverse(ABC):
+    """The shift `mu` has shape (B, 1), or (B, N) if each row has its own."""
+
+    S: Array  # For a wide R, the matrix that gives Y = S R.
+
+    def __init__(self, R: Stack, mu: Array) -> None:
+        self.R, self.mu = R, mu
+        self.rounding = float(np.finfo(np.dtype(R.dtype)).eps) / 2
+
+    def mu_of(self, rows: slice | Rows) -> Array:
+        return self.mu if self.mu.shape[1] == 1 else self.mu[:, rows]
+
+    @abstractmethod
+    def apply(self, X: Array, rows: slice) -> Array:
+        """The panel of Y that goes with this panel of R."""
+
+    def beta(self, leverage: Array) -> Array:
+        if self.R.is_wide:
+            return 1 / (self.mu * diagonal(self.S))  # Here 1 − h would cancel.
+        return 1 / (1 - leverage)
+
+    @abstractmethod
+    def error(self, rows: slice, rr: Array, yy: Array, beta: Array) -> Array:
+        """An estimate of each row's relative error, given r·r, y·y and β."""
+
+    @abstractmethod
+    def solve(self, i: int, rows: Rows, V: Array) -> Array:
+        """Each row of V times the S of that row of matrix i, through factors, which lose less."""
+
+    @abstractmethod
+    def condition(self, i: int, rows: Rows) -> Array:
+        """Roughly the factor by which `solve` magnifies roundings."""
+
+
+class CholeskyInverse(Inverse):
+    """S = WᵀW, for one shift per matrix. Destroys K."""
+
+    def __init__(self, R: Stack, K: Array, mu: Array) -> None:
+        super().__init__(R, mu)
+        self._squares = diagonal(K).copy()
+        diagonal(K)[...] += mu
+        self._W = R.be.xp.zeros(K.shape, K.dtype)
+        inverse_factor(R.be, K, self._W)
+        self.S = R.be.matmul(self._W.mT, self._W, out=K)
+
+    def apply(self, X: Array, rows: slice) -> Array:
+        return self.R.be.matmul(self.S, X) if self.R.is_wide else self.R.be.matmul(X, self.S)
+
+    @cached_property
+    def _reach(self) -> Array:
+        """‖S_n ∘ d‖² for each row of S. With d² = diag(K), rounding moves K_ij by ε d_i d_j."""
+        be = self.R.be
+        weighted = self.S * be.xp.sqrt(self._squares)[:, None]
+        return be.row_dots(weighted, weighted)[0]
+
+    def error(self, rows: slice, rr: Array, yy: Array, beta: Array) -> Array:
+        # A change E in K changes Y by S E Y, or by Y E S. Roundings add up as a root of squares.
+        xp = self.R.be.xp
+        if self.R.is_wide:
+            spread = 1 + (rr * yy).sum(axis=1, keepdims=True)
+            of_y = xp.sqrt(self._reach / xp.maximum(yy, np.finfo(float).tiny) * spread)
+            return self.rounding * (1 + of_y + self._reach / diagonal(self.S))
+        of_y = xp.sqrt(self._reach.sum(axis=1) * self._squares.max(axis=1))[:, None]
+        return self.rounding * (1 + of_y) * beta  # 1 − h cancels by the factor β.
+
+    def solve(self, i: int, rows: Rows, V: Array) -> Array:
+        return (V @ self._W[i].T) @ self._W[i]
+
+    def condition(self, i: int, rows: Rows) -> Array:
+        return ((self._squares[i] + self.mu[i]) * self.S[i].diagonal()).sum()
+
+
+def spectrum(be: Backend, K: Array) -> tuple[Array, Array]:
+    """K's eigenvalues, rising, and its eigenvectors as columns."""
+    values, vectors = be.xp.linalg.eigh(K, UPLO="L")
+    return be.xp.maximum(values, 0), be.convert(vectors, np.float64)
+
+
+class SpectralInverse(Inverse):
+    """S_n = V (μ_n + e)⁻¹ Vᵀ: one eigendecomposition of K serves a shift for each row."""
+
+    def __init__(self, R: Stack, K: Array, mu: Array) -> None:
+        super().__init__(R, mu)
+        self._e, self._V = spectrum(R.be, K)
+        if R.is_wide:
+            # A row of zeros is apart from all others, which the decomposition blurs by rounding.
+            is_zero = diagonal(K) == 0
+            self.S = self._divide(self._V, slice(None)) * ~is_zero[..., None]
+            diagonal(self.S)[...] += is_zero / mu
+
+    def _divide(self, Z: Array, rows: slice) -> Array:
+        return self.R.be.matmul(Z / (self._e[:, None] + self.mu_of(rows)[..., None]), self._V.mT)
+
+    def apply(self, X: Array, rows: slice) -> Array:
+        if self.R.is_wide:
+            return self.R.be.matmul(self.S, X)
+        return self._divide(self.R.be.matmul(X, self._V), rows)
+
+    def error(self, rows: slice, rr: Array, yy: Array, beta: Array) -> Array:
+        # The decomposition errs by ε‖K‖ in every entry, however small the row.
+        xp, largest = self.R.be.xp, self._e[:, -1:]
+        of_y = self.rounding * (1 + largest / (self._e[:, :1] + self.mu_of(rows)))
+        if not self.R.is_wide:
+            return of_y * beta
+        smallest = xp.maximum(yy, np.finfo(float).tiny)
+        return xp.where(rr == 0, 0, of_y * xp.sqrt(yy.mean(axis=1, keepdims=True) / smallest))
+
+    def solve(self, i: int, rows: Rows, V: Array) -> Array:
+        return (V @ self._V[i] / (self._e[i] + self.mu_of(rows)[i][:, None])) @ self._V[i].T
+
+    def condition(self, i: int, rows: Rows) -> Array:
+        return self._e[i, -1] / (self._e[i, 0] + self.mu_of(rows)[i])

@@ -1,0 +1,98 @@
+"""Rows that rounding may have spoilt, solved again by iterating on the definition's residual."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from precond_cli.backends.base import Array
+from precond_cli.errors import NumericalError
+from precond_cli.fisher.inverse import CholeskyInverse, Inverse
+from precond_cli.fisher.stack import Rows, Stack
+
+Operator = Callable[[Array], Array]
+
+MAX_STEPS = 16
+CONVERGED = 1e-10
+ACCEPTED = 2e-7  # The last correction, relative to the row, is about the error that remains.
+MAX_CONDITION = 1e15  # Past this the inverse is noise, and a small correction proves nothing.
+MAX_SEPARATE_SOLVES = 64
+
+
+def dots(U: Array, V: Array) -> Array:
+    """Each row of U times that of V, as a column. CuPy has no vecdot."""
+    return (np.vecdot(U, V) if isinstance(U, np.ndarray) else (U * V).sum(axis=-1))[..., None]
+
+
+def norms(V: Array) -> Array:
+    return dots(V, V)[..., 0] ** 0.5
+
+
+def times_definition(R: Stack, rows: Rows, mu: Array, V: Array) -> Array:
+    """A_n v_n for each of these rows. It forms no Gram matrix, and so loses nothing to one."""
+    C = R.dot(V)
+    C[np.arange(len(rows)), rows] = 0
+    return mu * V + R.combine(C)
+
+
+def approximate_solver(inverse: Inverse, i: int, R: Stack, rows: Rows, r: Array) -> Operator:
+    """v_n → about A_n⁻¹ v_n, where R is the inverse's matrix i and r holds these rows of it."""
+    solve = partial(inverse.solve, i, rows)
+    mu = inverse.mu_of(rows)[i][:, None]
+    if not R.is_wide:
+        y = solve(r)
+        beta = 1 / (1 - dots(r, y))
+        return lambda V: solve(V) + beta * y * dots(y, V)
+    S = inverse.S[i, rows]
+    y = R.combine(S)
+    beta = 1 / (mu * S[np.arange(len(rows)), rows][:, None])
+    return lambda V: (V - R.combine(solve(R.dot(V)))) / mu + beta * y * dots(y, V)
+
+
+def iterate(times_A: Operator, solver: Operator, r: Array) -> tuple[Array, Array]:
+    """Solve A_n u_n = r_n. Also returns the size of each row's last correction, relative to it."""
+    u = solver(r)
+    previous = np.inf
+    for _ in range(MAX_STEPS):
+        correction = solver(r - times_A(u))
+        u += correction
+        change = norms(correction) / (norms(u) + np.finfo(float).tiny)
+        if not ((change > CONVERGED) & (change < 0.9 * previous)).any():
+            break
+        previous = change
+    return u, change
+
+
+def refined_rows(inverse: Inverse, i: int, rows: Rows) -> tuple[Array, Array]:
+    """u_n and r_nᵀu_n for these rows of matrix i. Raises if any row cannot be trusted."""
+    R = inverse.R.matrix(i)
+    be = R.be
+    u, ru = be.xp.empty((len(rows), R.shape[2])), be.xp.empty(len(rows))
+    solves_left, done = MAX_SEPARATE_SOLVES, 0
+    for run in R.runs(rows):
+        r, part = R.take(run), slice(done, done + len(run))
+        mu = be.xp.broadcast_to(inverse.mu_of(run)[i][:, None], (len(run), 1))
+        u[part], trusted = _refine(inverse, i, R, run, r, r)
+        for k in np.flatnonzero(~be.to_host(trusted)):
+            one, solves_left = slice(k, k + 1), solves_left - 1
+            # A row that swamps the others has to leave the Gram matrix before that is rounded.
+            rest = R.without(int(run[k]))
+            own = CholeskyInverse(rest, rest.gram(), mu[one])
+            u[part][one], saved = _refine(own, 0, rest, run[one], 0 * r[one], r[one])
+            if solves_left < 0 or not saved.all():
+                raise NumericalError(
+                    f"no trustworthy result for {R.locate(0, int(run[k]), None)}: "
+                    "the smoothed matrix is too ill-conditioned for float64",
+                    hint="raise --alpha or --lambda",
+                )
+        ru[part], done = dots(r, u[part])[:, 0], part.stop
+    return u, ru
+
+
+def _refine(
+    inverse: Inverse, i: int, R: Stack, rows: Rows, r_in_R: Array, r: Array
+) -> tuple[Array, Array]:
+    times_A = partial(times_definition, R, rows, inverse.mu_of(rows)[i][:, None])
+    u, change = iterate(times_A, approximate_solver(inverse, i, R, rows, r_in_R), r)
+    usable = inverse.condition(i, rows) < MAX_CONDITION
+    return u, usable & (change <= ACCEPTED) & (dots(r, u)[:, 0] >= 0)

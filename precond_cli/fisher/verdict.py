@@ -1,0 +1,95 @@
+"""Whether each matrix of a given P passes, and what is wrong with its rows if not."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from precond_cli.errors import InputError
+from precond_cli.fisher.certified import compare_certified
+from precond_cli.fisher.comparison import compare_directly
+from precond_cli.fisher.settings import Settings, require_positive
+from precond_cli.fisher.solver import Solution
+from precond_cli.fisher.stack import Stack
+
+DEFAULT_RTOL = 1e-4
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What P is held to."""
+
+    method: str = "certified"
+    rtol: float | None = None
+    rounding: float = 2.0**-24  # The unit roundoff of the type that P is stored in.
+
+    def __post_init__(self) -> None:
+        require_positive("--rtol", self.rtol)
+        if self.method not in ("certified", "direct"):
+            raise InputError(f"--method must be certified or direct, not {self.method!r}")
+
+    @property
+    def tolerance(self) -> float:
+        return self.rtol or max(DEFAULT_RTOL, 4 * self.rounding)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Host arrays of shape (B, N). `faults` marks the checked rows that fail each test."""
+
+    errors: NDArray[Any]
+    checked: NDArray[np.bool_]
+    faults: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> NDArray[np.bool_]:
+        failed: NDArray[np.bool_] = np.logical_or.reduce(list(self.faults.values()))
+        return failed
+
+    @property
+    def worst_rows(self) -> NDArray[np.intp]:
+        """For each matrix. A NaN is the worst of all."""
+        worst: NDArray[np.intp] = np.where(self.checked, self.errors, -1).argmax(axis=1)
+        return worst
+
+
+def judge(
+    R: Stack,
+    P: Stack | None,
+    settings: Settings,
+    standard: Standard,
+    *,
+    checked: NDArray[np.bool_] | None = None,
+    stored: dict[str, NDArray[Any]] | None = None,
+    own_dtype: DTypeLike = np.float32,
+) -> Verdict:
+    """Check P, or without one the P of `own_dtype` that we compute, and any stored γ and β."""
+    settings = replace(settings, precision="double", eigs=False)
+    checked = np.ones(R.shape[:2], bool) if checked is None else checked
+    rtol, is_direct = standard.tolerance, standard.method == "direct"
+    solution = None if is_direct and P else Solution(R, settings)
+    if P is None:
+        assert solution
+        P = _own_result(solution, own_dtype)
+    if solution and not is_direct:
+        comparison = compare_certified(solution, P, standard.rounding, rtol)
+    else:
+        comparison = compare_directly(R, P, settings, standard.rounding, checked)
+    errors = comparison.errors()
+    faults = {"error": ~(errors <= rtol), "sign": comparison.backwards}
+    for name, values in (stored or {}).items():
+        # By Sherman–Morrison, β = 1 + r·u.
+        expected = 1 + comparison.ru
+        if name == "gamma":
+            expected = comparison.ru / expected * (R.real_rows[:, None] - 1).astype(expected.dtype)
+        faults[name] = ~(abs(values - expected) <= rtol * abs(expected) + 1e-30)
+    return Verdict(errors, checked, {name: rows & checked for name, rows in faults.items()})
+
+
+def _own_result(solution: Solution, dtype: DTypeLike) -> Stack:
+    R = solution.R
+    if R.is_whole:
+        solution.diagnostics(dtype)  # What `precondition` refuses is refused here too.
+        return Stack.of(R.be, solution.panel(R.whole, dtype))
+    return replace(R, fetch=lambda rows, cols: solution.panel(R.panel(rows, cols), dtype))

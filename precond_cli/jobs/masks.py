@@ -1,0 +1,59 @@
+"""Masks, which tell real rows from padding."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precond_cli.errors import InputError, concerning
+from precond_cli.formats.base import StoredArray
+from precond_cli.formats.inputs import open_array, split_address
+from precond_cli.jobs.minibatches import Layout
+
+
+class Mask:
+    """One mask, read once. It serves every array whose rows it fits, as the layers of a batch."""
+
+    def __init__(self, array: StoredArray) -> None:
+        self._label, self._name, self.files = array.label, array.name, array.files
+        with concerning(array.label):
+            values = array.read()
+        if not (np.isfinite(values) & (values >= 0)).all():
+            raise InputError(
+                "a mask cannot hold negative or non-finite values",
+                where=array.label,
+                hint="mark padding with 0 and real rows with 1; an additive mask has it reversed",
+            )
+        self._real = values != 0
+
+    @staticmethod
+    def load(address: str | None, warn: Callable[[str], None]) -> "Mask | None":
+        if address is None:
+            return None
+        with open_array(address, min_dims=1, warn=warn) as array:
+            return Mask(array)
+
+    def is_stored_as(self, array: StoredArray) -> bool:
+        """A mask that sits among the inputs is not one of them."""
+        paths = array.path, split_address(self._label)[0]
+        is_in_files = all(map(os.path.isfile, paths))
+        return array.name == self._name and is_in_files and os.path.samefile(*paths)
+
+    def rows_of(self, layout: Layout) -> NDArray[Any]:
+        """One flag for each of the array's rows."""
+        shape, real = layout.row_shape, self._real
+        if _without_ones(real.shape) == _without_ones(shape) or real.shape == (math.prod(shape),):
+            return real.reshape(-1)
+        if real.shape == shape[-real.ndim :]:
+            return np.broadcast_to(real, shape).reshape(-1)
+        raise InputError(
+            f"the mask has shape {real.shape}, but the rows of {layout.label} have shape {shape}",
+            where=self._label,
+        )
+
+
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]

@@ -1,0 +1,114 @@
+"""Which array of a file of results goes with which input."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from precond_cli.errors import InputError
+from precond_cli.formats.base import StoredArray
+from precond_cli.formats.inputs import spooled
+
+COMPANIONS = ("gamma", "beta", "mask")
+_FIELDS = (*COMPANIONS, "lambda", "scale", "eigenvalues")
+
+
+class Partner(NamedTuple):
+    P: StoredArray
+    beside: dict[str, StoredArray]  # The COMPANIONS that are stored with it.
+
+
+def _key(array: StoredArray) -> str:
+    return (array.name or "").strip("/")
+
+
+class Partners:
+    """The input NAME goes with NAME/P, with NAME, or with a P in its own group.
+
+    Records without names go with the inputs in order, and a lone array with a lone input.
+    """
+
+    def __init__(self, address: str, arrays: Iterator[StoredArray], cleanup: ExitStack) -> None:
+        self._address, self._cleanup = address, cleanup
+        self._unseen = arrays
+        first = next(arrays)
+        self._waiting = {_key(first): first}
+        self._in_order = first.name is None
+        self._mask = str(first.settings.get("mask", ""))
+        self._paired = 0
+        if first.seekable:
+            self._waiting |= {_key(array): array for array in arrays}
+        self._by_default: InputError | None = None
+
+    def of(self, R: StoredArray) -> Partner:
+        if self._by_default:  # The first input was not alone, so it needed a partner by name.
+            raise self._by_default
+        key = self._next_in_order() if self._in_order else self._by_name(R)
+        if key is None and self._paired == 0 and len(keys := self._matrices()) == 1:
+            key, self._by_default = keys[0], self._no_partner(R)
+        if key is None:
+            raise self._no_partner(R)
+        self._paired += 1
+        group, field = posixpath.split(key)
+        names = {name: posixpath.join(group, name) for name in COMPANIONS if field == "P"}
+        beside = {name: self._waiting[at] for name, at in names.items() if at in self._waiting}
+        return Partner(self._waiting.pop(key), beside)
+
+    def were_masked_by(self, R: StoredArray) -> bool:
+        """Whether this array was the results' mask, and so was not itself preconditioned."""
+        is_named = self._mask.endswith((f":{_key(R)}", f":/{_key(R)}"))
+        return is_named and not self._in_order and self._by_name(R) is None
+
+    def require_all_paired(self) -> None:
+        while self._look_further():
+            pass
+        if left := self._matrices():
+            raise InputError(
+                "no input goes with this array",
+                where=self._waiting[left[0]].label,
+                hint="name the arrays to check, as in FILE:NAME",
+            )
+
+    def _matrices(self) -> list[str]:
+        """The unpaired arrays that could be a P."""
+        keys = [key for key, array in self._waiting.items() if len(array.shape) >= 2]
+        named_P = [key for key in keys if posixpath.basename(key) == "P"]
+        return named_P or [key for key in keys if posixpath.basename(key) not in (*_FIELDS, "R")]
+
+    def _look_further(self) -> bool:
+        """Go on to a pipe's next array, keeping a copy of one that has not been asked for yet."""
+        if self._waiting:
+            last = next(reversed(self._waiting))
+            self._waiting[last] = self._cleanup.enter_context(spooled(self._waiting[last]))
+        array = next(self._unseen, None)
+        if array:
+            self._waiting[_key(array)] = array
+        return array is not None
+
+    def _next_in_order(self) -> str | None:
+        return next(iter(self._waiting)) if self._waiting or self._look_further() else None
+
+    def _by_name(self, R: StoredArray) -> str | None:
+        name = _key(R)
+        wanted = posixpath.join(name, "P"), name, posixpath.join(posixpath.dirname(name), "P")
+        while True:
+            for key in wanted:
+                if key in self._waiting and not _are_the_same(self._waiting[key], R):
+                    return key
+            if not self._look_further():
+                return None
+
+    def _no_partner(self, R: StoredArray) -> InputError:
+        left = self._matrices()
+        others = f"; it has {', '.join(left[:8])}{', …' * (len(left) > 8)}" if left else ""
+        return InputError(
+            f"nothing in {self._address} goes with this array{others}",
+            where=R.label,
+            hint="arrays are paired by name; choose a pair with FILE:NAME",
+        )
+
+
+def _are_the_same(a: StoredArray, b: StoredArray) -> bool:
+    paths = a.path, b.path
+    return a.name == b.name and all(map(os.path.isfile, paths)) and os.path.samefile(*paths)

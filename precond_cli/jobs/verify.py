@@ -1,0 +1,217 @@
+"""`verify` over files: pair each R with its P, and judge them block by block."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precond_cli.backends.base import Backend
+from precond_cli.errors import InputError, concerning
+from precond_cli.fisher.explain import Explanation, explain
+from precond_cli.fisher.settings import Settings
+from precond_cli.fisher.stack import Stack
+from precond_cli.fisher.verdict import Standard, Verdict, judge
+from precond_cli.formats.base import StoredArray
+from precond_cli.formats.inputs import open_arrays, split_address
+from precond_cli.jobs.engine import Appetite, Engine, Piece
+from precond_cli.jobs.masks import Mask
+from precond_cli.jobs.minibatches import Layout
+from precond_cli.jobs.pairing import Partner, Partners
+from precond_cli.jobs.provenance import from_record
+from precond_cli.jobs.runs import read_run
+from precond_cli.jobs.summary import spread
+
+APPETITE = Appetite(per_value=56, grams=6, columns=24, passes=2)
+MOST_EXPLAINED = 20  # Explaining a matrix costs many times as much as checking it.
+BYTES_TO_EXPLAIN = 200  # Per value of R.
+
+
+@dataclass(frozen=True)
+class Request:
+    R: str
+    P: str | None
+    given: dict[str, Any]  # The arguments of `Settings` that the user gave.
+    standard: Standard
+    rows: list[range] | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """For one minibatch. Rows are numbered as in the stored matrix."""
+
+    layout: Layout
+    ordinal: int
+    standard: Standard
+    checked_rows: int
+    errors: list[float]  # The least, median and greatest.
+    worst_row: int
+    failed_rows: NDArray[np.intp]
+    faults: dict[str, int]  # How many rows fail each test.
+    explanation: Explanation | None = None
+
+
+def parse_rows(text: str | None) -> list[range] | None:
+    """0,5,10:20, where a range leaves out its end, as in Python."""
+    if text is None:
+        return None
+    ranges = []
+    for part in text.replace(" ", "").split(","):
+        match = re.fullmatch(r"([0-9]{0,18})(:)?([0-9]{0,18})", part) if part else None
+        if match:
+            start = int(match[1] or 0)
+            ranges.append(range(start, int(match[3] or 10**18) if match[2] else start + 1))
+        if not match or not ranges[-1]:
+            raise InputError(f"--rows must be like 0,5,10:20, not {text!r}")
+    return ranges
+
+
+def verify_files(request: Request, engine: Engine) -> Iterator[Finding]:
+    explained = 0
+    with ExitStack() as cleanup, engine.limiting_blas():
+
+        def work(piece: Piece) -> tuple[Piece, list[Finding]]:
+            return piece, engine.compute(piece, partial(_judge, request, piece))
+
+        pieces = _pieces(request, engine, cleanup)
+        for piece, findings in cleanup.enter_context(closing(engine.map(work, pieces))):
+            for finding in findings:
+                if finding.faults.get("error") and request.P and explained < MOST_EXPLAINED:
+                    explained += 1
+                    why = engine.compute(piece, partial(_explain, piece, finding, engine.memory))
+                    finding = replace(finding, explanation=why)
+                yield finding
+
+
+def _pieces(request: Request, engine: Engine, cleanup: ExitStack) -> Iterator[Piece]:
+    given_mask = Mask.load(request.given.get("mask"), engine.warn)
+    if request.P is None:
+        settings = Settings(**request.given)
+        yield from engine.pieces_of([request.R], settings, given_mask, APPETITE, cleanup)
+        return
+    inputs = cleanup.enter_context(open_arrays(request.R, warn=engine.warn))
+    results = cleanup.enter_context(open_arrays(request.P, min_dims=0, warn=lambda skipped: None))
+    partners = Partners(request.P, results, cleanup)
+    for R in inputs:
+        if (given_mask and given_mask.is_stored_as(R)) or partners.were_masked_by(R):
+            continue
+        partner = partners.of(R)
+        layout = Layout.of(R, _settings(request.given, partner.P, engine))
+        _require_matching_shapes(layout, partner)
+        mask = given_mask or _recorded_mask(layout, partner)
+        for piece in engine.pieces([R, partner.P], layout, mask, APPETITE, cleanup):
+            piece.beside = partner.beside
+            yield piece
+    if split_address(request.R)[1] is None:  # With chosen inputs, the other results are no fault.
+        partners.require_all_paired()
+
+
+def _settings(given: dict[str, Any], P: StoredArray, engine: Engine) -> Settings:
+    """The recorded settings, with any that the user gave put over them."""
+    with concerning(P.path):
+        recorded = from_record(P.settings)
+    kept = dict(recorded)
+    if given.keys() & {"alpha", "lam"}:
+        kept = {name: value for name, value in kept.items() if name not in ("alpha", "lam")}
+    if recorded and any(recorded.get(name) != given[name] for name in given.keys() - {"mask"}):
+        engine.warn(f"{P.path}: the options given replace the settings that it records")
+    return Settings(**{**kept, **given, "eigs": False})
+
+
+def _recorded_mask(layout: Layout, partner: Partner) -> Mask | None:
+    if not layout.settings.mask:
+        return None
+    if "mask" not in partner.beside:
+        hint = "name the whole result file, or pass --mask"
+        raise InputError("it was made with a mask", where=partner.P.label, hint=hint)
+    return Mask(partner.beside["mask"])
+
+
+def _require_matching_shapes(layout: Layout, partner: Partner) -> None:
+    expected, found = layout.result_shape, partner.P.shape
+    if found != expected:
+        *leading, rows, cols = expected
+        hints = {
+            (*leading, cols, rows): "P looks transposed: it must lie the same way round as R",
+            (*leading, rows, cols + 1): "P has one more column: try --append-ones",
+        }
+        raise InputError(
+            f"P has shape {found}, but {layout.label} calls for {expected}",
+            where=partner.P.label,
+            hint=hints.get(found),
+        )
+    for array in partner.beside.values():
+        if np.prod(array.shape) != np.prod(layout.row_shape):
+            cause = f"its shape is {array.shape}, but the rows have shape {layout.row_shape}"
+            raise InputError(cause, where=array.label)
+
+
+def _checked_rows(request: Request, piece: Piece) -> NDArray[np.bool_]:
+    layout, block = piece.layout, piece.block
+    checked = np.ones(block.stop - block.start, bool)
+    if request.rows:
+        if (last := max(run.start for run in request.rows)) >= layout.group_rows:
+            raise InputError(f"--rows asks for row {last}, but the last is {layout.group_rows - 1}")
+        numbers = np.arange(block.start, block.stop) % layout.group_rows
+        checked[:] = False
+        for run in request.rows:
+            checked |= (numbers >= run.start) & (numbers < run.stop)
+    return block.stacked(checked)
+
+
+def _judge(request: Request, piece: Piece, be: Backend) -> list[Finding]:
+    layout, block = piece.layout, piece.block
+    own_rounding = float(np.finfo(layout.result_dtype).eps) / 2
+    rounding = piece.readers[1].array.rounding if request.P else own_rounding
+    standard = replace(request.standard, rounding=rounding)
+    stored = {
+        name: block.stacked(read_run(array, block.start, block.stop))
+        for name, array in piece.beside.items()
+        if name != "mask"
+    }
+    verdict = judge(
+        piece.stack(be),
+        piece.stack(be, 1) if request.P else None,
+        layout.settings,
+        standard,
+        checked=_checked_rows(request, piece),
+        stored=stored,
+        own_dtype=layout.result_dtype,
+    )
+    return list(_findings(piece, standard, verdict))
+
+
+def _findings(piece: Piece, standard: Standard, verdict: Verdict) -> Iterator[Finding]:
+    layout, block, checked = piece.layout, piece.block, verdict.checked
+    offsets = layout.first_rows(block.first, block.count).tolist()
+    spreads, failed = spread(verdict.errors, checked).tolist(), verdict.failed
+    worst, counts = verdict.worst_rows.tolist(), checked.sum(axis=1).tolist()
+    faults = {name: rows.sum(axis=1).tolist() for name, rows in verdict.faults.items()}
+    for i, offset in enumerate(offsets):
+        if counts[i]:
+            yield Finding(
+                layout,
+                block.first + i,
+                standard,
+                counts[i],
+                spreads[i],
+                offset + worst[i],
+                offset + failed[i].nonzero()[0],
+                {name: rows[i] for name, rows in faults.items() if rows[i]},
+            )
+
+
+def _explain(piece: Piece, finding: Finding, memory: int, be: Backend) -> Explanation | None:
+    block, i = piece.block, finding.ordinal - piece.block.first
+    if BYTES_TO_EXPLAIN * block.batch * piece.layout.cols > be.usable_memory(memory):
+        return None
+    real = piece.readers[0].real(block)
+    R, P = (piece.load(which)[i, slice(None) if real is None else real[i]] for which in (0, 1))
+    if not R.size:
+        return None
+    settings, rtol = piece.layout.settings, finding.standard.tolerance
+    return explain(Stack.of(be, R[None]), be.to_device(P), settings, rtol)
