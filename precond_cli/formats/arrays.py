@@ -23,7 +23,9 @@ _TOLERABLE_WASTE = 2
 class TypedArray(StoredArray):
     """`path` and `name` are filled in by `open_arrays`."""
 
-    path, name, seekable = "", None, True
+    path = ""
+    name: str | None = None
+    seekable = True
 
     def __init__(self, shape: Shape, element: Element) -> None:
         self.shape, self.element = shape, element
@@ -137,7 +139,8 @@ class GrainedArray(TypedArray):
         store = scratch(math.prod(self.shape) * self.element.stored.itemsize)
         tile = self._tile(self.shape)
         # Chunks that are single columns would go into C order a few bytes at a time.
-        by_columns = len(tile) == 2 and tile[1] < min(self.shape[1], _SHORTEST_RUN) <= tile[0]
+        is_narrow = len(tile) == 2 and tile[1] < min(self.shape[1], _SHORTEST_RUN)
+        by_columns = is_narrow and self._grain[0] > _SHORTEST_RUN
         for box in boxes.tiles(self.shape, tile):
             if by_columns:
                 write_box(store, 0, self.shape[::-1], box[::-1], self.read_box(box).T)

@@ -129,7 +129,8 @@ class _Storage:
 
     def check(self, dataset: Any, depth: int = 0) -> Shape:
         """Check the storage, and give the shape of the pieces in which it is read."""
-        creation, shape = dataset.get_create_plist(), dataset.shape
+        shape: Shape = dataset.shape
+        creation = dataset.get_create_plist()
         layout, home = creation.get_layout(), self._home(dataset)
         size = math.prod(shape) * dataset.get_type().get_size()
         if layout == h5d.CHUNKED:
@@ -169,7 +170,7 @@ class _Storage:
     def _check_virtual(self, dataset: Any, creation: Any, home: str, depth: int) -> Shape:
         if depth > _DEEPEST_VIRTUAL:
             raise InputError("the virtual dataset is its own source")
-        covered, grain = 0, (1,) * dataset.rank
+        covered, grain = 0, (1,) * len(dataset.shape)
         for index in range(creation.get_virtual_count()):
             path = creation.get_virtual_filename(index).replace("%%", "%")
             name = creation.get_virtual_dsetname(index).replace("%%", "%")

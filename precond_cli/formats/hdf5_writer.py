@@ -14,11 +14,11 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5f, h5fd, h5p, h5s, h5t
 
-from precond_cli.errors import concerning
 from precond_cli.formats.base import ArraySink, Setting, Writer
 from precond_cli.formats.disk import PIECE, File
 from precond_cli.formats.layout import STAMP, Names, name_bytes
-from precond_cli.formats.sinks import LibraryFile, Records, RecordSink
+from precond_cli.formats.library_file import LibraryFile
+from precond_cli.formats.sinks import Records, RecordSink
 
 _PAGE = 4096
 _TEXT = h5py.string_dtype()
@@ -52,12 +52,11 @@ class Hdf5Writer(Writer):
     is_container = True
 
     def __init__(self, path: str, file: File) -> None:
-        self._path, self._file = path, file
-        self._metadata = LibraryFile(file)
+        self._file = LibraryFile(file)
         self._names = Names(path)
         self._settings = dict(STAMP)
         access = h5p.create(h5p.FILE_ACCESS)
-        access.set_fileobj_driver(h5fd.fileobj_driver, self._metadata)
+        access.set_fileobj_driver(h5fd.fileobj_driver, self._file)
         access.set_alignment(PIECE, _PAGE)
         # Readable from HDF5 1.8 on. Unlike the oldest layout, it has checksums on its metadata.
         access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_V18)
@@ -78,12 +77,8 @@ class Hdf5Writer(Writer):
         try:
             dataset = h5d.create(self._id, name, kind, space, _DATASET_CREATION, _LINK_CREATION)
         finally:
-            self._check()
+            self._file.check()
         return RecordSink(self._file, dataset.get_offset() or 0, Records(shape, dtype))
-
-    def _check(self) -> None:
-        with concerning(self._path):
-            self._metadata.check()
 
     def record_settings(self, settings: Mapping[str, Setting]) -> None:
         self._settings.update(settings)
@@ -98,10 +93,11 @@ class Hdf5Writer(Writer):
                 attribute.close()
             self._id.close()
         finally:
-            self._check()
+            self._file.check()
+        self._file.complete()
 
     def abandon(self) -> None:
-        self._metadata.abandon()
+        self._file.abandon()
         if self._id.valid:
             with suppress(OSError, RuntimeError):
                 self._id.close()

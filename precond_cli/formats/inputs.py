@@ -140,7 +140,8 @@ class _Selection:
 
     def _matches(self, entry: Entry) -> bool:
         name, pattern = _bare(entry), self._pattern
-        if f"{name}/".startswith(f"{pattern}/") or fnmatchcase(name, pattern):
+        # The slash makes a group stand for everything in it.
+        if f"{name}/".startswith(f"{pattern}/") or fnmatchcase(f"{name}/", f"{pattern}/*"):
             return True
         if entry.is_broken_link:  # It may have led to a group with arrays that match.
             depth = name.count("/") + 1

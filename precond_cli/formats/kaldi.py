@@ -37,7 +37,7 @@ _SIZE = struct.Struct("<bi")  # An integer's width, and the integer.
 _RANGE_AND_SHAPE = struct.Struct("<ffii")
 
 _FLOAT32 = np.dtype(np.float32)
-_TEXT = Element("text", _FLOAT32, _FLOAT32, 5e-7)  # Kaldi prints seven digits.
+_TEXT = Element("text", _FLOAT32, _FLOAT32, 5e-7 + 2.0**-24)  # Seven digits, then float32.
 _ONE_BYTE = Element("8-bit compressed", _FLOAT32, _FLOAT32, 2.0**-8)
 _TWO_BYTES = Element("16-bit compressed", _FLOAT32, _FLOAT32, 2.0**-16)
 
@@ -99,7 +99,8 @@ def _compressed(source: Source, token: bytes) -> Loader:
     levels = np.frombuffer(source.read(rows * columns * np.dtype(code).itemsize), code)
 
     def spread(steps: NDArray[Any]) -> NDArray[Any]:
-        return np.float32(low) + steps * np.float32(span / np.iinfo(steps.dtype).max)
+        step = np.float32(span / np.iinfo(steps.dtype).max)
+        return steps.astype(np.float32) * step + np.float32(low)
 
     def load() -> StoredArray:
         with np.errstate(all="ignore"):  # NaNs are reported later, with their position.

@@ -40,7 +40,7 @@ class _Archive:
         self._lock = threading.Lock()  # ZipFile counts its open members without one.
         with _unzipping():
             self._zip = zipfile.ZipFile(source.data.raw)
-        self.members = [member for member in self._zip.infolist() if member.filename[-1:] != "/"]
+        self.members = [member for member in self._zip.infolist() if member.file_size]
 
     @contextmanager
     def open(self, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:

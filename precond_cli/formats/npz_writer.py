@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from precond_cli.formats import npy
 from precond_cli.formats.base import ArraySink, Setting, Writer
 from precond_cli.formats.disk import PIECE, Bytes, File, Memory, copy, scratch
 from precond_cli.formats.layout import FIELDS, STAMP, Names
+from precond_cli.formats.library_file import LibraryFile
 from precond_cli.formats.npz_reader import SETTING_SUFFIX
-from precond_cli.formats.sinks import LibraryFile, RecordSink
+from precond_cli.formats.sinks import RecordSink
 
 
 class _Member:
@@ -37,7 +38,7 @@ class NpzWriter(Writer):
 
     def __init__(self, path: str, file: File, scratch_folder: str | None) -> None:
         self._file = LibraryFile(file)
-        self._zip = zipfile.ZipFile(self._file, "w")
+        self._zip = zipfile.ZipFile(cast(IO[bytes], self._file), "w")
         self._names = Names(path)
         self._scratch_folder = scratch_folder
         self._settings = dict(STAMP)
@@ -97,7 +98,7 @@ class NpzWriter(Writer):
             self._begin(name, len(data)).write_at(data, 0)
             self._end()
         self._zip.close()
-        self._file.check()
+        self._file.complete()
 
     def abandon(self) -> None:
         self._file.abandon()

@@ -1,6 +1,5 @@
 """The ways in which values are written. Every writer hands out one of these."""
 
-import io
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from precond_cli.formats.arrays import write_box
 from precond_cli.formats.base import ArraySink, table_shape
-from precond_cli.formats.disk import Bytes, File, Writable
+from precond_cli.formats.disk import Bytes, Writable
 
 _WORTH_JOINING = 1 << 16  # A record of fewer bytes is cheaper to copy than to write by itself.
 
@@ -95,55 +94,3 @@ class RecordSink(ArraySink):
         if self._records.size and 0 in self._records.table:
             self._target.write_at(self._records.header(0), self._offset)
         self._on_finish()
-
-
-class LibraryFile(io.RawIOBase):
-    """A file for HDF5 and zipfile to write through, which never fails in their hands.
-
-    After a failed write they cannot be closed: they try again, complain as they are collected,
-    and HDF5 may crash at exit. So the first failure is kept for `check`, and later writes vanish.
-    """
-
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._position = 0
-        self._failure: Exception | None = None
-
-    def check(self) -> None:
-        if self._failure:
-            raise self._failure
-
-    def abandon(self) -> None:
-        self._failure = self._failure or RuntimeError(f"{self._file.name} was abandoned")
-
-    def _attempt(self, action: Callable[..., object], *arguments: object) -> None:
-        if not self._failure:
-            try:
-                action(*arguments)
-            except Exception as error:
-                self._failure = error
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence != io.SEEK_SET:
-            offset += self._position if whence == io.SEEK_CUR else self._file.size
-        self._position = offset
-        return offset
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.raw.seek(self._position)
-        count = self._file.raw.readinto(buffer) or 0
-        self._position += count
-        return count
-
-    def write(self, data: Any) -> int:
-        self._attempt(self._file.write_at, data, self._position)
-        self._position += len(data)
-        return len(data)
-
-    def truncate(self, size: int | None = None) -> int:
-        size = self._position if size is None else size
-        self._attempt(self._file.raw.truncate, size)
-        return size
