@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn
 
-import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o
 
@@ -15,7 +14,6 @@ from precond_cli.formats.base import NO_SETTINGS, Contents, Entry, Setting, Unus
 from precond_cli.formats.hdf5_datasets import load_dataset
 from precond_cli.formats.hdf5_library import LIBRARY_ERRORS, OpenFile, open_file, reading
 from precond_cli.formats.layout import (
-    SIGNATURE,
     SIGNATURE_KEY,
     name_bytes,
     name_text,
@@ -36,16 +34,22 @@ def contents(source: FileSource, cleanup: ExitStack) -> Contents:
 def _settings(file: OpenFile) -> Mapping[str, Setting]:
     if not h5a.exists(file.id, SIGNATURE_KEY.encode()):
         return NO_SETTINGS
-    attributes = h5py.Group(h5g.open(file.id, b"/")).attrs
-    signature = attributes[SIGNATURE_KEY]
-    if not isinstance(signature, str) or signature != SIGNATURE:
-        return NO_SETTINGS
-    return recorded_settings(
-        {
-            key: value.item() if isinstance(value, np.generic) else value
-            for key, value in attributes.items()
-        }
-    )
+    keys: list[bytes] = []
+    h5a.iterate(file.id, keys.append)
+    return recorded_settings({name_text(key): _scalar(h5a.open(file.id, key)) for key in keys})
+
+
+def _scalar(attribute: Any) -> object:
+    """Strings of variable length are left alone: if their heap is damaged, HDF5 never returns."""
+    try:
+        dtype = attribute.dtype
+    except TypeError:
+        return None
+    if attribute.shape != () or dtype.kind not in "biufS":
+        return None
+    value = np.empty((), dtype)
+    attribute.read(value)
+    return name_text(value.item()) if dtype.kind == "S" else value.item()
 
 
 def _find(file: OpenFile, name: str) -> Entry | None:
@@ -56,11 +60,12 @@ def _find(file: OpenFile, name: str) -> Entry | None:
         found = h5o.open(file.id, name_bytes(name))
     except LIBRARY_ERRORS:
         return None
-    return _dataset_entry(file, name, found) if isinstance(found, h5d.DatasetID) else None
+    return _dataset_entry(file, name) if isinstance(found, h5d.DatasetID) else None
 
 
-def _dataset_entry(file: OpenFile, name: str, dataset: Any) -> Entry:
-    return Entry(name, partial(load_dataset, file, name, dataset))
+def _dataset_entry(file: OpenFile, name: str) -> Entry:
+    """It keeps the name, since an open dataset would keep a linked file open too."""
+    return Entry(name, partial(load_dataset, file, name))
 
 
 def _entries(file: OpenFile) -> Iterator[Entry]:
@@ -87,7 +92,7 @@ def _walk(file: OpenFile, group: Any, prefix: str, above: tuple[Any, ...]) -> It
         if isinstance(child, h5g.GroupID):
             yield from _walk(file, child, name, (*above, group))
         elif isinstance(child, h5d.DatasetID):
-            yield _dataset_entry(file, name, child)
+            yield _dataset_entry(file, name)
 
 
 def _follow(file: OpenFile, group: Any, link: bytes) -> Any:

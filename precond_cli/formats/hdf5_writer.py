@@ -13,6 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 from h5py import h5a, h5d, h5f, h5fd, h5p, h5s, h5t
+from numpy.typing import NDArray
 
 from precond_cli.formats.base import ArraySink, Setting, Writer
 from precond_cli.formats.disk import PIECE, File
@@ -21,7 +22,6 @@ from precond_cli.formats.library_file import LibraryFile
 from precond_cli.formats.sinks import Records, RecordSink
 
 _PAGE = 4096
-_TEXT = h5py.string_dtype()
 _SCALAR = h5s.create(h5s.SCALAR)
 
 # Without times, equal results are equal files.
@@ -39,13 +39,16 @@ _LINK_CREATION.set_char_encoding(h5t.CSET_UTF8)
 
 
 @cache
-def _file_type(dtype: np.dtype[Any]) -> Any:
+def _type(dtype: np.dtype[Any]) -> Any:
     return h5t.py_create(dtype, logical=True)
 
 
-@cache
-def _memory_type(dtype: np.dtype[Any]) -> Any:
-    return h5t.py_create(dtype)
+def _scalar(value: Setting) -> NDArray[Any]:
+    """Text has a fixed length, which puts it under the metadata's checksums."""
+    if not isinstance(value, str):
+        return np.array(value)
+    text = name_bytes(value)
+    return np.array(text, h5py.string_dtype("utf-8", len(text) or 1))
 
 
 class Hdf5Writer(Writer):
@@ -73,7 +76,7 @@ class Hdf5Writer(Writer):
     ) -> ArraySink:
         name = name_bytes(self._names.claim(group, field))
         space = h5s.create_simple(shape) if shape else _SCALAR
-        kind = _file_type(np.dtype(dtype))
+        kind = _type(np.dtype(dtype))
         try:
             dataset = h5d.create(self._id, name, kind, space, _DATASET_CREATION, _LINK_CREATION)
         finally:
@@ -86,10 +89,9 @@ class Hdf5Writer(Writer):
     def complete(self) -> None:
         try:
             for key, value in self._settings.items():
-                is_text = isinstance(value, str)
-                values = np.array(name_bytes(str(value)), _TEXT) if is_text else np.array(value)
-                attribute = h5a.create(self._id, key.encode(), _file_type(values.dtype), _SCALAR)
-                attribute.write(values, _memory_type(values.dtype))
+                scalar = _scalar(value)
+                attribute = h5a.create(self._id, key.encode(), _type(scalar.dtype), _SCALAR)
+                attribute.write(scalar, _type(scalar.dtype))
                 attribute.close()
             self._id.close()
         finally:

@@ -98,24 +98,32 @@ def _compressed(source: Source, token: bytes) -> Loader:
     quantiles = np.frombuffer(source.read(8 * columns if token == b"CM" else 0), "<u2")
     levels = np.frombuffer(source.read(rows * columns * np.dtype(code).itemsize), code)
 
-    def spread(steps: NDArray[Any]) -> NDArray[Any]:
-        step = np.float32(span / np.iinfo(steps.dtype).max)
-        return steps.astype(np.float32) * step + np.float32(low)
-
     def load() -> StoredArray:
         with np.errstate(all="ignore"):  # NaNs are reported later, with their position.
-            if token != b"CM":
-                return MemoryArray(spread(levels).reshape(rows, columns), element)
-            anchors = spread(quantiles).reshape(columns, 4)
-            return MemoryArray(_between(anchors, levels.reshape(columns, rows)).T, element)
+            if token == b"CM":
+                anchors = _spread(quantiles, low, np.float32(span) * np.float32(1 / 65535))
+                values = _between(anchors.reshape(columns, 4), levels.reshape(columns, rows)).T
+            else:
+                values = _spread(levels, low, np.float32(span * (1 / np.iinfo(code).max)))
+        return MemoryArray(values.reshape(rows, columns), element)
 
     return load
 
 
+def _spread(levels: NDArray[Any], low: float, step: np.float32) -> NDArray[Any]:
+    return levels.astype(np.float32) * step + np.float32(low)
+
+
 def _between(anchors: NDArray[Any], levels: NDArray[Any]) -> NDArray[Any]:
-    """Bytes 0, 64, 192 and 255 are a column's four anchors, and the others lie evenly between."""
-    shares = [np.interp(np.arange(256), (0, 64, 192, 255), unit) for unit in np.eye(4)]
-    values = (anchors @ np.array(shares)).astype(np.float32)
+    """Bytes 0, 64, 192 and 255 are a column's four anchors, and the others lie evenly between.
+
+    The roundings are Kaldi's, so that the values are the very ones that its tools see.
+    """
+    knots = np.array([0, 64, 192, 255])
+    byte = np.arange(256)
+    below = np.searchsorted(knots[1:], byte)
+    rise = np.diff(anchors)[:, below] * (byte - knots[below]).astype(np.float32)
+    values = (anchors[:, below] + rise * (1 / np.diff(knots))[below]).astype(np.float32)
     return np.take_along_axis(values, levels, axis=1)
 
 

@@ -3,6 +3,8 @@
 import json
 import os
 import struct
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +17,7 @@ from precond_cli.formats.inputs import open_arrays
 
 DATA = Path(__file__).parents[1] / "data"
 ARK = DATA / "ark"
+ENV = os.environ | {"PYTHONPATH": str(DATA.parents[1])}
 
 
 def clean(*shape, seed=0):
@@ -160,3 +163,7 @@ def piped(data):
     finally:
         os.close(reader)
         feeder.join()
+
+
+def run_python(script, **variables):
+    return subprocess.check_output([sys.executable, "-c", script], env=ENV | variables, text=True)

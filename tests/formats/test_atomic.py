@@ -14,6 +14,7 @@ import pytest
 from precond_cli.errors import InputError, ResourceError
 from precond_cli.formats import disk
 from precond_cli.formats.atomic import InputFiles, check_target, remove_litter, replacing
+from tests.formats.forms import ENV
 
 OUT = Path("out")
 
@@ -24,10 +25,9 @@ def publish(data, path="out", *, force=False):
 
 
 def python(script, *arguments, **options):
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     prelude = "import os, sys\nfrom precond_cli.formats.atomic import *\nif True:"
     command = [sys.executable, "-c", prelude + script, *arguments]
-    return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, **options)
+    return subprocess.Popen(command, env=ENV, text=True, stdout=subprocess.PIPE, **options)
 
 
 def failing(number):

@@ -2,8 +2,6 @@
 
 import fcntl
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import h5py
@@ -14,7 +12,7 @@ from numpy.testing import assert_array_equal
 from precond_cli.errors import InputError
 from precond_cli.formats import hdf5_datasets
 from precond_cli.formats.inputs import open_array
-from tests.formats.forms import clean, hdf5, matlab, piped, read_all, read_one
+from tests.formats.forms import clean, hdf5, matlab, piped, read_all, read_one, run_python
 
 R = clean(6, 4)
 
@@ -126,6 +124,29 @@ def test_a_virtual_dataset_without_its_source_is_refused(spoil, cause, part):
         read_all("run.h5")
 
 
+def test_more_sources_than_open_files_are_never_read_as_zeros():
+    sources = [f"{index}.h5" for index in range(80)]
+    for source in sources:
+        hdf5(source, R)
+    virtual("virtual.h5", sources)
+    make("links.h5", **{source: h5py.ExternalLink(source, "layer/R") for source in sources})
+    script = """if True:
+        from resource import RLIMIT_NOFILE, setrlimit
+        from tests.formats.forms import read_all, read_one
+        setrlimit(RLIMIT_NOFILE, (50, 200))
+        print(len(read_all("links.h5:*.h5")))
+        print(read_one("virtual.h5").any(axis=(1, 2)).sum())
+        setrlimit(RLIMIT_NOFILE, (50, 50))
+        try:
+            read_one("virtual.h5")
+        except RuntimeError as error:
+            print(error.hint)
+    """
+    links, read, hint = run_python(script).splitlines()
+    assert (links, read) == ("80", "80")
+    assert "ulimit -n" in hint
+
+
 def test_values_that_were_never_written_are_not_silent_zeros():
     hdf5("a.h5", R)
     virtual("run.h5", ["a.h5"], rows=2)
@@ -214,8 +235,7 @@ def test_a_plugin_filter_is_loaded_on_demand_and_named_when_missing():
         del sys.modules["hdf5plugin"]
         print(read_one("run.h5").sum())
     """
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "HDF5_PLUGIN_PATH": "."}
-    missing, total = subprocess.check_output([sys.executable, "-c", script], env=env).splitlines()
-    assert b"filter 32015" in missing
-    assert b"precond-cli[hdf5plugin]" in missing
+    missing, total = run_python(script, HDF5_PLUGIN_PATH=".").splitlines()
+    assert "filter 32015" in missing
+    assert "precond-cli[hdf5plugin]" in missing
     assert float(total) == 64 * 64

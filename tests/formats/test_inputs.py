@@ -25,6 +25,7 @@ from tests.formats.forms import (
     piped,
     read_all,
     read_one,
+    run_python,
     safetensors_by_hand,
 )
 
@@ -274,7 +275,6 @@ def test_libraries_are_imported_only_for_their_format():
                 output.put(None, "P", R.read())
         print(*set(sys.modules) - before)
     """
-    root = {"PYTHONPATH": str(Path(__file__).parents[2])}
-    loaded = subprocess.check_output([sys.executable, "-c", script], env=os.environ | root).split()
-    assert b"precond_cli.formats.npy" in loaded
-    assert {b"h5py", b"zipfile", b"tempfile", b"rich", b"typer"}.isdisjoint(loaded)
+    loaded = run_python(script).split()
+    assert "precond_cli.formats.npy" in loaded
+    assert {"h5py", "zipfile", "tempfile", "rich", "typer"}.isdisjoint(loaded)

@@ -22,7 +22,7 @@ def test_archives_read_as_kaldi_reads_them(name):
             assert list(found) == list(expected)
             for key, values in expected.items():
                 assert found[key].dtype == values.dtype
-                assert_allclose(found[key], values, rtol=0, atol=1e-6 * ("compressed" in name))
+                assert_array_equal(found[key], values)
 
 
 @pytest.mark.parametrize("name", ["single.mat", "single-text.mat"])
