@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from precond_cli.backends.choice import open_gpu
+from precond_cli.backends.cpu import CPU
+from precond_cli.errors import ResourceError
+
 ROOT = Path(__file__).parents[1]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -68,9 +72,14 @@ def precond(tmp_path, monkeypatch):
     return Command(tmp_path)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def be(device):
+    return CPU if device == "cpu" else open_gpu(0)
 
 
 def pytest_addoption(parser):
@@ -90,9 +99,6 @@ def pytest_collection_modifyitems(items):
 
 
 def why_no_gpu():
-    from precond_cli.backends.choice import open_gpu
-    from precond_cli.errors import ResourceError
-
     try:
         open_gpu(0)
     except ResourceError as error:

@@ -25,7 +25,7 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Kaldi's leave-one-out Fisher preconditioner for array files, and critical points of losses."""
+    """Kaldi's leave-one-out Fisher preconditioner, and the critical points of toy losses."""
 
 
 def build(names: tuple[str, ...] = COMMANDS) -> Any:

@@ -85,7 +85,7 @@ def _print_card(finding: Finding, out: Report) -> None:
 
 
 def _record(finding: Finding) -> dict[str, Any]:
-    explanation = None
+    explanation: dict[str, Any] | None = None
     if why := finding.explanation:
         recovered = {"alpha": why.alpha, "lambda": why.lam, "rescaled": why.rescaled}
         explanation = {"cause": why.cause, "message": why.message}

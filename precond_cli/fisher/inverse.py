@@ -37,7 +37,7 @@ class Inverse(ABC):
 
     def __init__(self, R: Stack, mu: Array) -> None:
         self.R, self.mu = R, mu
-        self.rounding = float(np.finfo(np.dtype(R.dtype)).eps) / 2
+        self.rounding = float(np.finfo(R.dtype).eps) / 2
 
     def mu_of(self, rows: slice | Rows) -> Array:
         return self.mu if self.mu.shape[1] == 1 else self.mu[:, rows]

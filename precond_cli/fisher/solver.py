@@ -1,5 +1,6 @@
 """The preconditioner: one inverse serves every row, and the rows in doubt are solved again."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -244,10 +245,8 @@ class _OutOfSingleRange(Exception):
 
 def solve(R: Stack, settings: Settings) -> Solution:
     """Single precision is tried only where it can be checked before anything is written."""
-    if settings.precision == "single" and R.is_whole:
-        if not (settings.eigs or settings.per_row_lambda):
-            try:
-                return Solution(replace(R, dtype=np.float32), settings)
-            except _OutOfSingleRange:
-                pass
+    needs_spectrum = settings.eigs or settings.per_row_lambda
+    if settings.precision == "single" and R.is_whole and not needs_spectrum:
+        with suppress(_OutOfSingleRange):
+            return Solution(replace(R, dtype=np.float32), settings)
     return Solution(R, settings)

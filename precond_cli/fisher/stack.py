@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from precond_cli.backends.base import Array, Backend
 from precond_cli.backends.threads import ordered_map
@@ -40,7 +40,7 @@ class Stack:
     panel_length: int | None = None
     workers: int = 0  # The threads that share the panels.
     spare_bytes: int = 1 << 62  # The memory left for rows that have to be solved again.
-    dtype: DTypeLike = np.float64
+    dtype: type[np.floating[Any]] = np.float64
     locate: Callable[[int, int | None, int | None], str] = field(default=_position)
 
     @staticmethod

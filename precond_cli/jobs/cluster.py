@@ -90,7 +90,7 @@ def _as_typed(event: Event, task: Task) -> Event:
 
 
 def _on_worker(task: Task, settings: Settings, resources: Resources) -> list[Event]:
-    """A worker runs a task in each of its threads, so each gets one core and its share of memory."""
+    """A worker runs a task per thread, so each task gets one core and its share of memory."""
     from distributed import get_worker
 
     worker = get_worker()

@@ -78,7 +78,7 @@ class Piece:
 
     def stack(self, be: Backend, which: int = 0) -> Stack:
         block, reader, plan = self.block, self.readers[which], self.plan
-        facts = reader.facts(block) | {"spare_bytes": plan.spare_bytes}
+        facts: dict[str, Any] = reader.facts(block) | {"spare_bytes": plan.spare_bytes}
         if not self.in_panels:
             return Stack.of(be, self.load(which), **facts)
 

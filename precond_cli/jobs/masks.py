@@ -27,7 +27,7 @@ class Mask:
                 where=array.label,
                 hint="mark padding with 0 and real rows with 1; an additive mask has it reversed",
             )
-        self._real = values != 0
+        self._real: NDArray[Any] = values != 0
 
     @staticmethod
     def load(address: str | None, warn: Callable[[str], None]) -> "Mask | None":

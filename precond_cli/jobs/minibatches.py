@@ -21,7 +21,7 @@ from precond_cli.jobs.runs import rectangles
 
 @dataclass(frozen=True)
 class Block:
-    """Neighbouring minibatches: whole groups, or a part of one. Short ones are padded with zeros."""
+    """Neighbouring minibatches: whole groups, or a part of one. Short ones get rows of zeros."""
 
     first: int  # The number of its first minibatch.
     count: int

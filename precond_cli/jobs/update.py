@@ -102,7 +102,8 @@ def _plan(X: Layout, G: Layout, engine: Engine) -> tuple[Backend, int]:
     be = engine.devices.pick(flops * X.count)
     if footprint > (memory := be.usable_memory(engine.memory)):
         raise ResourceError(
-            f"one minibatch needs {size_text(footprint)} of memory, and {size_text(memory)} is allowed",
+            f"one minibatch needs {size_text(footprint)} of memory, "
+            f"and {size_text(memory)} is allowed",
             hint="raise --max-memory, or cut the rows into minibatches with --batch-size",
         )
     return be, max(1, min(memory, 16 * be.block_bytes) // footprint)

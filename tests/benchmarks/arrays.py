@@ -1,0 +1,81 @@
+"""The Python API on arrays that are already in memory, or on the GPU."""
+
+import os
+from functools import partial
+
+import numpy as np
+
+import precond_cli
+from tests.benchmarks.harness import Table, race
+from tests.benchmarks.inputs import Truth, label, make, timed
+from tests.benchmarks.peers import formula
+
+
+def cpu_arrays(folder):
+    cores = len(os.sched_getaffinity(0))
+    ways = {
+        "double": lambda R: precond_cli.precondition(R).P,
+        "single": lambda R: precond_cli.precondition(R, precision="single").P,
+        "numpy": lambda R: np.concatenate([formula.with_numpy(c, np) for c in np.split(R, 16)]),
+    }
+    if "KALDI_PREFIX" in os.environ:
+        from threadpoolctl import threadpool_limits
+
+        from tests.benchmarks.peers.kaldi import with_kaldi
+
+        def threaded(R):
+            with threadpool_limits(1):
+                return with_kaldi(R, formula.ALPHA, cores)
+
+        ways |= {"kaldi": partial(with_kaldi, alpha=formula.ALPHA), "kaldi-threads": threaded}
+    table = Table(f"CPU, {cores} cores, stacks in memory: ms (row error)", "input", *ways)
+    for count, N, D in (
+        (2048, 64, 32),
+        (256, 128, 300),
+        (32, 128, 3000),
+        (32, 512, 300),
+        (8, 512, 2000),
+    ):
+        R = make((count * cores, N, D))
+        truth = Truth(R)
+        errors = {name: truth.error(way(R)) for name, way in ways.items()}
+        times = race({name: partial(way, R) for name, way in ways.items()})
+        table.row(label(R.shape), *(timed(times[name], errors[name], 1e3) for name in ways))
+
+
+def gpu_arrays(folder):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import cupy
+    import jax
+    import torch
+
+    def finished(P):
+        cupy.cuda.runtime.deviceSynchronize()
+        return P
+
+    def by_jax(function):
+        return lambda R: function(R["jax"]).block_until_ready()
+
+    ways = {
+        "precond": lambda R: finished(precond_cli.precondition(R["cupy"]).P),
+        "torch f32": lambda R: finished(formula.with_torch(R["torch"])),
+    }
+    for dtype in ("float32", "float64"):
+        for explicit in (False, True):
+            ways[dtype, explicit] = by_jax(formula.with_jax(dtype, explicit))
+    headers = "precond", "PyTorch f32", "JAX f32", "JAX f64", "JAX f32 / ours", "JAX f64 / ours"
+    table = Table("GPU, float32 data on the device: ms (row error)", "input", *headers)
+    shapes = [(16384, 64, 32), (2048, 128, 300), (512, 512, 300), (128, 512, 2000), (700, 200, 441)]
+    shapes += [(1, 512, 2000), (1, 2048, 2048), (1, 3000, 700), (1, 8192, 8192), (1, 1000000, 256)]
+    for shape in shapes:
+        data = cupy.random.default_rng(0).standard_normal(shape, np.float32)
+        R = {"cupy": data, "torch": torch.from_dlpack(data), "jax": jax.dlpack.from_dlpack(data)}
+        truth = Truth(data, cupy)
+        errors = {name: truth.error(cupy.from_dlpack(way(R))) for name, way in ways.items()}
+        times = race({name: partial(way, R) for name, way in ways.items()}, 15)
+        # JAX counts at its best, with or without an explicit inverse.
+        best = [min(((d, False), (d, True)), key=times.get) for d in ("float32", "float64")]
+        cells = [timed(times[name], errors[name], 1e3) for name in ("precond", "torch f32", *best)]
+        table.row(label(shape), *cells, *(times[name] / times["precond"] for name in best))
+        cupy.get_default_memory_pool().free_all_blocks()
+        torch.cuda.empty_cache()
