@@ -10,7 +10,7 @@ import typer
 from precond_cli.cli import figures, loss_options, options
 from precond_cli.cli.loss_options import CONTEXT_SETTINGS
 from precond_cli.cli.options import METHOD, REPORT, option
-from precond_cli.cli.report import Report, warn
+from precond_cli.cli.report import Report, printable, warn
 from precond_cli.errors import ExitCode, InputError, concerning
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ def _classify_dumps(
         from precond_cli.cli.landscape_plots import draw_spectra
 
         with figures.drawing(plot, force=force) as figure:
-            draw_spectra(figure.add_subplot(title=matrix), points, labels)
+            draw_spectra(figure.add_subplot(title=printable(matrix)), points, labels)
     return points
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _MAX_SHOWN_HESSIAN = 6
 _MAX_SHOWN_COORDINATES = 8
 _MAX_REMARKS = 12
+_MAX_ROWS = 500
 _MAX_LOSS_TEXT = 400
 _PLURALS = {Kind.MINIMUM: "minima", Kind.MAXIMUM: "maxima", Kind.SADDLE: "saddles"}
 _SHAPES = {1: "curve", 2: "surface"}
@@ -29,12 +30,12 @@ def spectrum(point: Point, most: int = 6) -> str:
     return listed([number(value) for value in point.eigenvalues], most) or "-"
 
 
-def describe(point: Point) -> str:
+def describe(kind: Kind, continuum: int = 0, *, plural: bool = False) -> str:
     """The kind, with the shape of its continuum: "curve of minima"."""
-    if not point.continuum:
-        return point.kind.value
-    shape = _SHAPES.get(point.continuum, f"{point.continuum}-D set")
-    return f"{shape} of {_PLURALS.get(point.kind, f'{point.kind.value} points')}"
+    several = _PLURALS.get(kind, f"{kind.value} points")
+    if continuum:
+        return f"{_SHAPES.get(continuum, f'{continuum}-D set')}{'s' * plural} of {several}"
+    return several if plural else kind.value
 
 
 def _ratio(point: Point) -> str:
@@ -46,21 +47,21 @@ def _signs(point: Point) -> str:
     return f"{sum(v > 0 for v in values)} / {values.count(0)} / {sum(v < 0 for v in values)}"
 
 
-def show_loss(report: Report, loss: "Loss") -> None:
+def show_loss(report: Report, loss: "Loss", notes: Sequence[str]) -> None:
     text = loss.text if len(loss.text) <= _MAX_LOSS_TEXT else f"{loss.text[:_MAX_LOSS_TEXT]} …"
     count = f" ({len(loss.variables)})" if len(loss.variables) > _MAX_SHOWN_COORDINATES else ""
     report.line(f"Loss: {text}", "bold")
     report.line(f"Variables: {listed(loss.variables)}{count}")
     if loss.rows:
         report.line(f"Data: the mean over {counted(loss.rows, 'row')}")
-    for note in loss.notes:
+    for note in notes:
         report.line(f"Note: {note}", "yellow")
 
 
 def show_result(report: Report, loss: "Loss", result: "CriticalPoints") -> None:
     if not report.wants_text:
         return
-    show_loss(report, loss)
+    show_loss(report, loss, result.notes)
     if result.box is None:
         report.line()
         show_point(report, result.points[0])
@@ -70,16 +71,22 @@ def show_result(report: Report, loss: "Loss", result: "CriticalPoints") -> None:
     alike = len(set(ranges)) == 1 and len(ranges) > 1
     report.line(f"Box: {f'each in {ranges[0]}' if alike else listed(named)}")
     report.line()
+    summarised = len(loss.variables) > (4 if loss.rows else _MAX_SHOWN_COORDINATES)
     if result.points:
-        if len(loss.variables) <= (4 if loss.rows else _MAX_SHOWN_COORDINATES):
-            _show_table(report, result)
-        else:
+        if summarised:
             _show_summary(report, result.points)
+        else:
+            _show_table(report, result)
         report.line()
-    _show_conclusion(report, result)
+    _show_conclusion(report, result, summarised=summarised)
 
 
 def _show_table(report: Report, result: "CriticalPoints") -> None:
+    shown = result.points[:_MAX_ROWS]
+    # As few digits as tell the points apart.
+    digits = next(
+        (d for d in range(5, 17) if len({vector(p.at or (), d) for p in shown}) == len(shown)), 5
+    )
     headers = [
         "kind",
         f"({listed(result.variables)})",
@@ -90,17 +97,18 @@ def _show_table(report: Report, result: "CriticalPoints") -> None:
     ]
     rows = [
         [
-            describe(point),
-            vector(point.at or (), 5),
+            describe(point.kind, point.continuum),
+            vector(point.at or (), digits),
             number(point.value or 0),
             spectrum(point),
             _ratio(point),
             vector(point.escape, 3) if point.escape else "",
         ]
-        for point in result.points
+        for point in shown
     ]
     width = len(headers) - (not any(point.escape for point in result.points))
     report.table(headers[:width], [row[:width] for row in rows])
+    _mention_hidden(report, len(result.points))
     remarks: dict[str, list[str]] = {}
     for point in result.points:
         if point.basis is not Basis.SECOND_ORDER:
@@ -109,7 +117,7 @@ def _show_table(report: Report, result: "CriticalPoints") -> None:
             remark = point.reason
         else:
             continue
-        remarks.setdefault(remark, []).append(vector(point.at or (), 5))
+        remarks.setdefault(remark, []).append(vector(point.at or (), digits))
     if remarks:
         report.line()
     for remark, places in list(remarks.items())[:_MAX_REMARKS]:
@@ -118,36 +126,40 @@ def _show_table(report: Report, result: "CriticalPoints") -> None:
 
 def _show_summary(report: Report, points: Sequence[Point]) -> None:
     """By loss and minimum ratio. With many variables, the coordinates tell a reader little."""
-    rows = Counter((number(p.value or 0, 6), _ratio(p), describe(p), _signs(p)) for p in points)
+    rows = Counter((number(p.value or 0, 6), _ratio(p), p.kind.value, _signs(p)) for p in points)
     headers = ["loss", "min ratio", "kind", "eigenvalues + / 0 / -", "points"]
-    report.table(headers, [[*row, f"{count:,}"] for row, count in rows.items()])
+    width = len(headers) - (len(rows) == len(points))
+    cells = [[*row, f"{count:,}"][:width] for row, count in rows.items()]
+    report.table(headers[:width], cells[:_MAX_ROWS])
+    _mention_hidden(report, len(rows))
 
 
-def _tally(points: Sequence[Point]) -> str:
-    counts = Counter(point.kind for point in points if not point.continuum)
-    parts = [
-        counted(count, kind.value, _PLURALS[kind])
-        if kind in _PLURALS
-        else counted(count, f"{kind.value} point")
-        for kind, count in counts.items()
-    ]
-    if branches := sum(point.continuum > 0 for point in points):
-        parts.append(counted(branches, "branch of a continuum", "branches of continua"))
-    return ", ".join(parts)
+def _mention_hidden(report: Report, rows: int) -> None:
+    if rows > _MAX_ROWS:
+        report.line(f"  … and {rows - _MAX_ROWS:,} more rows, with higher losses; --json has all")
 
 
-def _show_conclusion(report: Report, result: "CriticalPoints") -> None:
-    if result.points:
-        report.line(f"Found {_tally(result.points)}.", "bold")
-    else:
+def _tally(points: Sequence[Point], *, shapes: bool = True) -> str:
+    counts = Counter((point.kind, point.continuum * shapes) for point in points)
+    return ", ".join(f"{n:,} {describe(*what, plural=n > 1)}" for what, n in counts.items())
+
+
+def _show_conclusion(report: Report, result: "CriticalPoints", *, summarised: bool) -> None:
+    if not result.points:
         report.line(f"No critical points{'' if result.complete else ' were found'}.", "bold")
-    if any(point.continuum for point in result.points):
-        report.line("Each branch is shown by one of its points.")
+    else:
+        report.line(f"Found {_tally(result.points, shapes=not summarised)}.", "bold")
+        if summarised:
+            report.line("--json has their coordinates.")
+        elif any(point.continuum for point in result.points):
+            report.line("A continuum is shown by one point of each branch.")
     if result.complete:
         others = "others" if result.points else "critical point"
         report.line(f"Proven complete: the box holds no {others}.", "green")
     else:
-        report.line("Search only: the box may hold others.", "yellow")
+        report.line(
+            f"Search only: the box may hold {'others' if result.points else 'some'}.", "yellow"
+        )
 
 
 def show_point(report: Report, point: Point) -> None:

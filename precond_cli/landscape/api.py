@@ -14,6 +14,7 @@ from precond_cli.landscape.data import formula_loss
 from precond_cli.landscape.examine import examine
 from precond_cli.landscape.intervals import Interval
 from precond_cli.landscape.loss import FormulaLoss, Loss
+from precond_cli.landscape.network import Network
 from precond_cli.landscape.point import Point
 from precond_cli.landscape.search import Search
 from precond_cli.landscape.survey import survey
@@ -68,15 +69,21 @@ def critical_points(
     if not 0 < budget < math.inf:
         raise InputError("the budget must be a positive number of seconds")
     ranges = box_ranges(loss, box)
-    bounds = Interval(*np.array(ranges).T)
-    if isinstance(loss, FormulaLoss):
+    bounds, notes = Interval(*np.array(ranges).T), loss.notes
+    if isinstance(loss, Network):
+        points, complete = survey(loss, bounds, budget, seed), False
+        notes += ("points with the same loss and the same signs of eigenvalues are listed once",)
+    else:
+        assert isinstance(loss, FormulaLoss)
         if loss.domain(bounds.reshape(1, -1))[1][0]:
             raise InputError("the loss is undefined everywhere in the box", hint="change --box")
         points, complete = Search(loss, bounds, budget, seed).run()
-    else:
-        points, complete = survey(loss, bounds, budget, seed), False
+        if not complete and any(
+            g.kind == "kink" and loss.graph.per_row[g.node] for g in loss.guards
+        ):
+            notes += ("the kinks of single rows of the data were not searched",)
     points.sort(key=lambda p: [float(f"{v:.10g}") for v in (p.value or 0, *(p.at or ()))])
-    return CriticalPoints(loss.text, loss.variables, tuple(points), complete, ranges, loss.notes)
+    return CriticalPoints(loss.text, loss.variables, tuple(points), complete, ranges, notes)
 
 
 def box_ranges(loss: Loss, box: Range | Mapping[str, Range]) -> tuple[Range, ...]:

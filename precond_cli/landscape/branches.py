@@ -12,7 +12,7 @@ from precond_cli.landscape.loss import Loss
 from precond_cli.landscape.newton import CLOSE, Newton
 
 _NUDGE = 1e-2
-_WAYPOINTS = 14
+_WAYPOINTS = 10
 _TRIES = 4  # Neighbours that a branch tries in each round of joining.
 
 
@@ -25,16 +25,37 @@ class Group(NamedTuple):
 
 
 def local_dimensions(
-    newton: Newton, hits: Array, directions: Array, variables: int, tolerance: float = CLOSE
+    newton: Newton,
+    hits: Array,
+    directions: Array,
+    variables: int,
+    tolerance: float = CLOSE,
+    iterations: int = 30,
 ) -> Array:
     """In how many of the orthonormal `directions` a nudge survives the way back to a root."""
     starts = hits[:, None] + _NUDGE * directions * newton.units
-    landing = newton.solve(starts.reshape(-1, hits.shape[1]), reach=10 * _NUDGE, iterations=30)
+    landing = newton.solve(
+        starts.reshape(-1, hits.shape[1]), reach=10 * _NUDGE, iterations=iterations
+    )
     moves = (landing.points.reshape(starts.shape) - hits[:, None]) / (_NUDGE * newton.units)
     landed = landing.distance.reshape(len(hits), -1, 1) < tolerance
     spread = np.linalg.svd(np.where(landed, moves, 0)[:, :, :variables], compute_uv=False)
     dimensions: Array = (spread > 0.5).sum(axis=1)
     return dimensions
+
+
+def spread_out(hits: Array, units: Array, most: int) -> Array:
+    """Some of the hits, each the farthest from those before, so that rare branches keep theirs."""
+    if len(hits) <= most:
+        return hits
+    scaled, nearest = hits / units, np.full(len(hits), np.inf)
+    plain = sorted(range(len(hits)), key=lambda i: _plainness(hits[i]))
+    favourites = [int(abs(scaled).max(axis=1).argmin()), *plain[: most // 8]]
+    chosen: list[int] = []
+    for turn in range(most):
+        chosen.append(favourites[turn] if turn < len(favourites) else int(nearest.argmax()))
+        nearest = np.minimum(nearest, np.linalg.norm(scaled - scaled[chosen[-1]], axis=1))
+    return hits[list(dict.fromkeys(chosen))]
 
 
 def groups(loss: Loss, newton: Newton, hits: Array) -> Iterator[Group]:
@@ -47,8 +68,8 @@ def groups(loss: Loss, newton: Newton, hits: Array) -> Iterator[Group]:
     noise = 1e-14 * abs(values) + 1e-3 * abs(changes).max(axis=1)
     rises, falls = changes.max(axis=1) > noise, changes.min(axis=1) < -noise
     level = abs(values[:, None] - values) <= noise[:, None] + noise
-    extended = dimensions > 0
-    branches = _join(newton, hits, level & extended & extended[:, None])
+    possible = level & (dimensions > 0) & (dimensions == dimensions[:, None])
+    branches = _join(loss, newton, hits, possible, noise)
     alike = defaultdict(list)
     for i in sorted(range(len(hits)), key=lambda i: _plainness(hits[i, :n])):
         alike[int(branches[i]), int(dimensions[i]), rises[i], falls[i]].append(i)
@@ -67,10 +88,11 @@ def _values_nearby(loss: Loss, points: Array, units: Array) -> Array:
 def _plainness(point: Array) -> tuple[float, ...]:
     """Sorts (1, 1) before (2, 0.5) and (1.07, 0.93). The origin is often special, so it waits."""
     digits = sum(int((abs(point - point.round(places)) > 1e-9).sum()) for places in range(3))
-    return (not point.any(), digits, round(float(np.linalg.norm(point)), 6), *-point)
+    size = float(np.linalg.norm(point))
+    return (size < 1e-2, digits, round(size, 6), *-point)
 
 
-def _join(newton: Newton, hits: Array, possible: Mask) -> Array:
+def _join(loss: Loss, newton: Newton, hits: Array, possible: Mask, noise: Array) -> Array:
     """Label connected sets: in rounds, each set tries to walk to its nearest outsiders."""
     scaled = hits / newton.units
     distances = np.where(possible, np.linalg.norm(scaled[:, None] - scaled, axis=2), np.inf)
@@ -89,21 +111,29 @@ def _join(newton: Newton, hits: Array, possible: Mask) -> Array:
             break
         first, second = np.array(sorted(pairs)).T
         distances[first, second] = distances[second, first] = np.inf
-        joined = _walkable(newton, hits[first], hits[second])
+        joined = _walkable(loss, newton, hits[first], hits[second], noise[first] + noise[second])
         for i, j in zip(first[joined], second[joined], strict=True):
             labels[labels == labels[j]] = labels[i]
         fruitless = 0 if joined.any() else fruitless + 1
     return labels.astype(float)
 
 
-def _walkable(newton: Newton, starts: Array, ends: Array) -> Mask:
-    """Whether the straight way between two roots, pulled onto the roots, has no jump."""
-    shares = np.linspace(0, 1, _WAYPOINTS)[:, None]
-    way = starts[:, None] + shares * (ends - starts)[:, None]
-    landing = newton.solve(way.reshape(-1, way.shape[2]), reach=0.3, iterations=25)
-    gaps = np.linalg.norm(np.diff(landing.points.reshape(way.shape) / newton.units, axis=1), axis=2)
-    even = gaps.max(axis=1) <= 3 * gaps.mean(axis=1) + 1e-3
-    walkable: Mask = even & landing.close.reshape(way.shape[:2]).all(axis=1)
+def _walkable(loss: Loss, newton: Newton, starts: Array, ends: Array, noise: Array) -> Mask:
+    """Whether the straight way between two roots, pulled onto the roots, is level and has no jump.
+
+    The way's widest gap is walked again. It breaks into small steps, unless it is a jump.
+    """
+    walkable, pairs = np.ones(len(starts), dtype=bool), np.arange(len(starts))
+    for _ in range(2):
+        way = starts[:, None] + np.linspace(0, 1, _WAYPOINTS)[:, None] * (ends - starts)[:, None]
+        landing = newton.solve(way.reshape(-1, way.shape[2]), reach=0.3, iterations=25)
+        way = landing.points.reshape(way.shape)
+        gaps = np.linalg.norm(np.diff(way / newton.units, axis=1), axis=2)
+        walkable &= gaps.max(axis=1) <= 0.4 * gaps.sum(axis=1) + 10 * CLOSE
+        walkable &= landing.close.reshape(way.shape[:2]).all(axis=1)
+        heights = loss.values(landing.points[:, : len(loss.variables)]).reshape(way.shape[:2])
+        walkable &= np.ptp(heights, axis=1) <= 10 * noise
+        starts, ends = way[pairs, gaps.argmax(axis=1)], way[pairs, gaps.argmax(axis=1) + 1]
     return walkable
 
 

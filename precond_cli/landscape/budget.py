@@ -10,11 +10,16 @@ _PRECISE_OPERATION = 4e-6
 
 class Budget:
     def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+        self.seconds, self._grace = seconds, seconds / 2
 
     @property
     def exhausted(self) -> bool:
         return self.seconds <= 0
+
+    @property
+    def overdrawn(self) -> bool:
+        """Work that has begun may go on after exhaustion, but not beyond this."""
+        return self.seconds < -self._grace
 
     def affords(self, cells: float) -> int:
         """How many times array work of this size still fits."""

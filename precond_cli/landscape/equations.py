@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Protocol
 
+import numpy as np
+
 from precond_cli.landscape.calculus import jacobian
-from precond_cli.landscape.floats import Array, evaluate, row_count
+from precond_cli.landscape.floats import Array, Floats, evaluate, row_count
 from precond_cli.landscape.graph import Graph, Program
 
 # Beyond these, one step in high precision takes over a few hundredths of a second.
-_MAX_PRECISE_OPERATIONS = 40_000
+_MAX_PRECISE_OPERATIONS = 60_000
 _MAX_PRECISE_ROWS = 64
 _MAX_PRECISE_UNKNOWNS = 24
 
@@ -42,12 +44,20 @@ class Equations:
     def cost(self) -> tuple[int, int]:
         program = self.with_jacobian
         entries = len(program.outputs)
-        return program.size + entries, program.operations(row_count(self.columns)) + entries
+        return program.size + entries, program.effort(self.columns) + entries
 
     @property
     def affords_precision(self) -> bool:
         small = self.unknowns <= _MAX_PRECISE_UNKNOWNS and self.cost[1] <= _MAX_PRECISE_OPERATIONS
         return small and row_count(self.columns) <= _MAX_PRECISE_ROWS
+
+    def underflows(self, point: Array) -> bool:
+        try:
+            with np.errstate(all="ignore", under="raise"):
+                self.residuals.run(Floats(self.columns), list(point[:, None, None]))
+        except FloatingPointError:
+            return True
+        return False
 
     def linearize(self, points: Array) -> tuple[Array, Array]:
         result, count = evaluate(self.with_jacobian, points, self.columns), len(self.nodes)

@@ -16,8 +16,9 @@ from precond_cli.landscape.parser import parse
 from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.polish import Polisher
 from precond_cli.landscape.precise import Precise, Undefined, compute, floats
+from precond_cli.landscape.proven import classify_proven
 from precond_cli.landscape.prune import Pruner
-from precond_cli.landscape.rounded import classify_proven, classify_rounded
+from precond_cli.landscape.rounded import classify_rounded
 from precond_cli.landscape.verdict import classify
 
 _SAME = 1e-13  # A point this close to a critical one is that point, printed as a float.
@@ -44,7 +45,8 @@ def examine(loss: Loss, at: Sequence[str | float] | Array) -> Point:
         raise InputError(f"the loss has {len(loss.variables)} variables, but {len(at)} values came")
     x, budget = [coordinate(value) for value in at], Budget(DEFAULT_SECONDS)
     place = floats(x)
-    size = float(abs(place).max())
+    # Data are rounded, which moves a critical point off an exact zero.
+    size = max(float(abs(place).max()), 1 if loss.rows else 0)
     reach = _NEXT_TO * max(size, 1)
     nearby = None
     if isinstance(loss, FormulaLoss) and loss.stationary.affords_precision:

@@ -5,13 +5,19 @@ repeated ones are kept once: 8(x − 1)⁷ becomes x − 1, and (1 − 2x²)·ex
 turns many multiple roots into simple ones, and removes tails, saturation and poles.
 """
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from precond_cli.landscape.graph import Graph
 
-_POSITIVE = {"exp", "sech", "cosh", "sigmoid", "softplus"}
+# Each function stays strictly between these.
+_NEVER_REACHED = {
+    **dict.fromkeys(("exp", "sech", "cosh", "softplus"), (0, math.inf)),
+    **dict.fromkeys(("tanh", "erf"), (-1, 1)),
+    "sigmoid": (0, 1),
+}
 # Past these, expanded products cost more, and enclose worse, than they gain.
 _MAX_FACTORS = 24
 _MAX_DENOMINATORS = 3
@@ -31,7 +37,7 @@ def essential(graph: Graph, outputs: Sequence[int]) -> list[int]:
         products[index] = product if len(product.powers) <= _MAX_FACTORS else _atom(index)
     reduced = []
     for coefficient, powers in (products[output] for output in outputs):
-        vanishing = [a for a, power in powers.items() if power > 0 and not _is_positive(graph, a)]
+        vanishing = [a for a, power in powers.items() if power > 0 and not _never_zero(graph, a)]
         reduced.append(_build(graph, _Product(int(coefficient != 0), dict.fromkeys(vanishing, 1))))
     return reduced
 
@@ -40,9 +46,19 @@ def _atom(index: int) -> _Product:
     return _Product(1, {index: 1})
 
 
-def _is_positive(graph: Graph, index: int) -> bool:
-    op, _, detail = graph.nodes[index]
-    return op == "pi" or (op == "apply" and detail in _POSITIVE)
+def _never_zero(graph: Graph, index: int) -> bool:
+    """Such as exp(u), or 1 − tanh(u), which floats and intervals round to zero."""
+    op, operands, _ = graph.nodes[index]
+    shift: Fraction | int = 0
+    for first, second in (operands, operands[::-1]) if op == "add" else ():
+        if (number := graph.rational(first)) is not None:
+            shift, index = number, second
+    factor, index = graph.coefficient(index)
+    op, _, function = graph.nodes[index]
+    if op != "apply" or function not in _NEVER_REACHED:
+        return op == "pi" and not shift
+    low, high = _NEVER_REACHED[function]
+    return not low < Fraction(-shift) / factor < high
 
 
 def _build(graph: Graph, product: _Product) -> int:

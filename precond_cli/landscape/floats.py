@@ -45,11 +45,19 @@ def to_float(value: Fraction) -> float:
 
 class Floats:
     def __init__(self, columns: Sequence[Array]) -> None:
-        self.column = columns.__getitem__
+        self._columns = columns
 
-    constant = staticmethod(to_float)
-    add = staticmethod(np.add)
-    multiply = staticmethod(np.multiply)
+    def constant(self, value: Fraction) -> Any:
+        return to_float(value)
+
+    def column(self, index: int) -> Any:
+        return self._columns[index]
+
+    def add(self, a: Any, b: Any) -> Any:
+        return a + b
+
+    def multiply(self, a: Any, b: Any) -> Any:
+        return a * b
 
     def pi(self) -> Any:
         return math.pi
@@ -77,7 +85,7 @@ def batches(points: int, cells_each: int) -> Iterator[slice]:
 def evaluate(program: Program, points: Array, columns: Sequence[Array] = ()) -> Array:
     """The outputs at each point: (points, variables) to (points, outputs). NaN where undefined."""
     result = np.empty((len(points), len(program.outputs)))
-    algebra: Any = Floats(columns)
+    algebra = Floats(columns)
     with np.errstate(all="ignore"):
         for part in batches(len(points), row_count(columns)):
             for i, value in enumerate(program.run(algebra, list(points[part].T[:, :, None]))):

@@ -5,7 +5,7 @@ recurses. One program runs over any `Algebra`: floats, intervals, high-precision
 series, or the graph itself, which substitutes.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -13,9 +13,10 @@ from precond_cli.errors import InputError
 
 T = TypeVar("T")
 
-MAX_NODES = 400_000
+MAX_NODES = 250_000
 MAX_EXPONENT = 10_000
 _MAX_CONSTANT_BITS = 20_000
+_SLOW_STEP = 8
 
 
 class Algebra(Protocol[T]):
@@ -79,7 +80,7 @@ class Graph:
             return self.constant(p + q)
         if self.zero in (a, b):
             return b if a == self.zero else a
-        (r, first), (s, second) = self._coefficient(a), self._coefficient(b)
+        (r, first), (s, second) = self.coefficient(a), self.coefficient(b)
         if first == second:
             return self.scale(r + s, first)
         return self._intern("add", (min(a, b), max(a, b)))
@@ -87,7 +88,7 @@ class Graph:
     def subtract(self, a: int, b: int) -> int:
         return self.add(a, self.scale(-1, b))
 
-    def _coefficient(self, a: int) -> tuple[Fraction | int, int]:
+    def coefficient(self, a: int) -> tuple[Fraction | int, int]:
         """Split off a node's rational factor, which a product holds as its first operand."""
         op, operands, detail = self.nodes[a]
         if op == "constant":
@@ -97,14 +98,14 @@ class Graph:
         return 1, a
 
     def scale(self, factor: Fraction | int, a: int) -> int:
-        inner, a = self._coefficient(a)
+        inner, a = self.coefficient(a)
         factor *= inner
         if factor == 0 or a == self.one:
             return self.constant(factor)
         return a if factor == 1 else self._intern("multiply", (self.constant(factor), a))
 
     def multiply(self, a: int, b: int) -> int:
-        (p, a), (q, b) = self._coefficient(a), self._coefficient(b)
+        (p, a), (q, b) = self.coefficient(a), self.coefficient(b)
         if self.one in (a, b):
             product = b if a == self.one else a
         elif a == b:  # An interval knows that a square is never negative.
@@ -168,11 +169,15 @@ class Program:
             for i in order
         ]
         self.size = len(order)
-        self._steps_per_row = sum(graph.per_row[index] for index in order)
+        self._efforts = [0, 0]  # Once, and for each row of data.
+        for index in order:
+            op, _, detail = graph.nodes[index]
+            slow = op == "apply" or (op == "power" and detail != 2)
+            self._efforts[graph.per_row[index]] += _SLOW_STEP if slow else 1
 
-    def operations(self, rows: int) -> int:
-        """The scalar operations in one run."""
-        return self.size + self._steps_per_row * (rows - 1)
+    def effort(self, columns: Sequence[Sized]) -> int:
+        """The work of a run at one point over this data, counted in additions."""
+        return self._efforts[0] + self._efforts[1] * (len(columns[0]) if columns else 0)
 
     def run(
         self, algebra: Algebra[T], variables: Sequence[T], replaced: Mapping[int, T] | None = None

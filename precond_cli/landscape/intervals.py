@@ -38,6 +38,11 @@ class Interval(NamedTuple):
     def holds_zero(self) -> Any:
         return ~((self.low > 0) | (self.high < 0))
 
+    def holds(self, points: Array, slack: float = 0) -> Any:
+        """Which points lie in this box, once it has grown by a share of its sides."""
+        margin = slack * (self.high - self.low)
+        return ((points >= self.low - margin) & (points <= self.high + margin)).all(axis=1)
+
     def pick(self, which: Any) -> "Interval":
         return Interval(self.low[which], self.high[which])
 

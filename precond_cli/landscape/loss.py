@@ -49,10 +49,6 @@ class Loss(ABC):
         """Equations whose solutions are the critical points."""
         return self.slopes
 
-    def simplified(self, points: Array, rng: np.random.Generator) -> Array:
-        """The points, moved onto the loss's symmetries if it knows of any."""
-        return points
-
 
 class FormulaLoss(Loss):
     def __init__(self, formula: Formula, data: Mapping[str, Array]) -> None:

@@ -28,6 +28,7 @@ _SINGULAR = Verdict(
 # A Hessian from automatic differentiation sums many rounded terms, in another order on each side.
 _ASYMMETRY_ROUNDINGS = 1000
 _MOST_ASYMMETRY = 0.02
+_COMPUTING_ROUNDINGS = 4  # Beyond those of storing it.
 
 
 def eigh_flops(count: int, size: int) -> float:
@@ -56,8 +57,7 @@ def classify_matrices(
         spectra, steepest = backend.to_host(solved[0]), backend.to_host(solved[1][:, :, 0].copy())
     # By Weyl's inequality, no eigenvalue moves further than the norm of the entries' errors.
     top = abs(spectra).max(axis=1)
-    zero = np.maximum(rounding * np.minimum(norms, 2 * top), asymmetry) + 2 * n * EPSILON * top
-    zero += (rounding < 1e-4) * 4 * rounding * top
+    zero = rounding * (norms + _COMPUTING_ROUNDINGS * top) + asymmetry + 2 * n * EPSILON * top
     with np.errstate(over="ignore"):
         spectra = np.ldexp(np.where(abs(spectra) > zero[:, None], spectra, 0), exponents[:, None])
     for i in range(count):
@@ -76,9 +76,9 @@ def classify_matrices(
 def _point(spectrum: Array, steepest: Array, gradient: Array | None, rounding: float) -> Point:
     positive, negative = int((spectrum > 0).sum()), int((spectrum < 0).sum())
     verdict = second_order(positive, negative, len(spectrum)) or _SINGULAR
-    # With no point to give a scale, the gradient is zero if rounding weights near 1 explains it.
-    noise = 16 * max(rounding, EPSILON) * abs(spectrum).max()
-    if gradient is not None and abs(gradient).max() > min(noise, 1e-5 * abs(spectrum).max()):
+    # With no point to give a scale, the gradient is zero if a tiny move explains it.
+    move = np.clip(16 * rounding, 1e-10, 1e-5)
+    if gradient is not None and abs(gradient).max() > move * abs(spectrum).max():
         verdict = NOT_CRITICAL
     return Point(
         None,

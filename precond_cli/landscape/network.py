@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.errors import InputError
-from precond_cli.landscape.floats import FUNCTIONS, Array, batches
+from precond_cli.landscape.floats import Array, batches
 from precond_cli.landscape.loss import ALL_ROWS, Loss, Rows
 
 ACTIVATIONS = ("tanh", "sigmoid", "linear")
 MAX_PARAMETERS = 500
+_SATURATED = 60
 
 
 class LayerSignals(NamedTuple):
@@ -59,7 +60,9 @@ class Network(Loss):
                 raise InputError(
                     f"the model needs {name} of shape {(len(x), width)}, not {array.shape}"
                 )
+        activation = activation if len(sizes) > 2 else "linear"
         self.activation, self.x, self.y, self.rows = activation, x, y, len(x)
+        self.sizes = tuple(sizes)
         self.shapes = [(outputs, inputs + 1) for inputs, outputs in pairwise(sizes)]
         self.text = f"mean squared error of a {'-'.join(map(str, sizes))} {activation} network"
         self.variables = tuple(
@@ -81,7 +84,9 @@ class Network(Loss):
         if self.activation == "linear":
             return z, np.ones_like(z), np.zeros_like(z)
         half = 1 if self.activation == "tanh" else 0.5  # sigmoid(z) = (1 + tanh(z/2))/2
-        t, slope = np.tanh(half * z), (half * FUNCTIONS["sech"](half * z)) ** 2
+        # Clipped, or a saturated unit's slope would underflow to zero and fake a critical point.
+        u = np.clip(half * z, -_SATURATED, _SATURATED)
+        t, slope = np.tanh(u), (half / np.cosh(u)) ** 2
         return t if half == 1 else (1 + t) / 2, slope, -2 * half * t * slope
 
     def _forward(self, points: Array, rows: Rows = ALL_ROWS) -> _Pass:
@@ -185,11 +190,24 @@ class Network(Loss):
         symmetric: Array = (H + H.mT) / 2
         return symmetric
 
-    def simplified(self, points: Array, rng: np.random.Generator) -> Array:
-        """Make hidden units copies of each other, so that each network acts as a narrower one."""
-        points = points.copy()
-        for point in points:
-            for into, out_of in pairwise(self.weights(point)):
-                originals = np.arange(len(into)) % rng.integers(1, min(len(into), 3) + 1)
-                into[:], out_of[:, :-1] = into[originals], out_of[:, originals]
-        return points
+    def narrowed(self, width: int) -> "Network":
+        """With at most this many units in each hidden layer."""
+        hidden = [min(size, width) for size in self.sizes[1:-1]]
+        return Network([self.sizes[0], *hidden, self.sizes[-1]], self.activation, self.x, self.y)
+
+    def widened(self, narrow: "Network", point: Array, rng: np.random.Generator) -> Array:
+        """The same function as a point of this network. If it was critical, it still is.
+
+        Each further unit copies an old one, and takes a share, maybe negative, of its output.
+        """
+        layers = narrow.weights(point)
+        for i, size in enumerate(self.sizes[1:-1]):
+            old = len(layers[i])
+            source = np.append(np.arange(old), rng.integers(old, size=size - old))
+            shares = rng.uniform(rng.choice([-1.0, 0.2]), 1, size)
+            shares += ((1 - np.bincount(source, shares)) / np.bincount(source))[source]
+            layers[i] = layers[i][source]
+            layers[i + 1] = np.column_stack(
+                [layers[i + 1][:, source] * shares, layers[i + 1][:, -1]]
+            )
+        return np.concatenate([layer.ravel() for layer in layers])

@@ -53,7 +53,7 @@ class Newton:
                 best.distance[active[better]] = distance[better]
                 going = np.isfinite(distance + J.sum(axis=(1, 2))) & (distance > 1e-16)
                 going &= better | (distance > 1e-12)
-                if not going.any():
+                if not going.any() or self.budget.overdrawn:
                     break
                 active, x, F, J = active[going], x[going], F[going], J[going]
                 # Far from any root, a row asks for no more than can be given.

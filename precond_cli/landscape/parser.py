@@ -13,7 +13,7 @@ from precond_cli.landscape.functions import BINARY, UNARY, function_named, raise
 from precond_cli.landscape.graph import Graph
 from precond_cli.landscape.tokens import Token, plain_name, syntax_error, tokenize
 
-MAX_DEPTH = 200
+MAX_DEPTH = 150  # Each level takes up to five of Python's 1000 frames.
 MAX_VARIABLES = 100
 _MAX_DIGITS = 400
 
@@ -207,7 +207,7 @@ class _Parser:
             self.notes.append("e is Euler's number; list it in --vars to make it a variable")
             return self.graph.apply("exp", self.graph.one)
         if token.text == "frac":
-            return self.graph.divide(self.operand(), self.operand())
+            return self.graph.divide(self.expression(_POWER), self.expression(_POWER))
         return self.call(token, function_named(token.text) or "")
 
     def check_not_a_call(self, token: Token) -> None:

@@ -62,6 +62,12 @@ def along_continuum(positive: int, negative: int) -> Verdict:
     return Verdict(extremum(positive - negative), Basis.NUMERICAL, reason)
 
 
+def by_shape(sign: int, continuum: int) -> Verdict:
+    """The verdict on an extremum that the formula's shape shows."""
+    reason = f"no term of the loss can go {'lower' if sign > 0 else 'higher'} nearby"
+    return Verdict(extremum(sign), Basis.NUMERICAL if continuum else Basis.HIGHER_ORDER, reason)
+
+
 def unit(vector: Array) -> Array:
     """Of length 1, without rounding dust, and with its first sizeable entry positive."""
     vector = np.where(abs(vector) < 1e-14 * abs(vector).max(), 0, vector)

@@ -9,7 +9,6 @@ import numpy as np
 from precond_cli.landscape.budget import Budget
 from precond_cli.landscape.elimination import Elimination
 from precond_cli.landscape.equations import Equations
-from precond_cli.landscape.floats import row_count
 from precond_cli.landscape.precise import (
     ZERO,
     Matrix,
@@ -41,7 +40,7 @@ class Polisher:
 
     def is_root(self, x: Vector) -> bool:
         residuals, columns = self.system.residuals, self.system.columns
-        self.budget.spend_precise(residuals.operations(row_count(columns)))
+        self.budget.spend_precise(residuals.effort(columns))
         try:
             return not any(compute(residuals, x, columns))
         except Undefined:

@@ -13,6 +13,7 @@ from precond_cli.landscape.floats import EPSILON, Array, Mask
 from precond_cli.landscape.intervals import Interval, enclose, join, outward
 from precond_cli.landscape.loss import FormulaLoss
 
+MAX_ROOTS = 20_000
 _SMALL = 1e-6  # A box this narrow, for its place, is tested for a single root,
 _SMALLEST = 1e-11  # and one this narrow is given up.
 _CUT = 0.4871  # Off centre, because roots like round numbers.
@@ -50,6 +51,8 @@ class Pruner:
         cells = _INTERVAL_COST * cells + self.size**3 + 60 * self.size**2 + 200
         with np.errstate(all="ignore"):
             while len(self.pending.low) and (count := min(budget.affords(cells), _MAX_ROUND)):
+                if len(self.roots.low) >= MAX_ROOTS:
+                    return
                 boxes = self.pending.pick(slice(count))
                 budget.spend(_INTERVAL_COST * calls + 400, cells * len(boxes.low))
                 self.pending = join([self.pending.pick(slice(count, None)), self._advance(boxes)])
@@ -133,6 +136,8 @@ class Pruner:
         with np.errstate(all="ignore"):
             # Each Krawczyk box holds all the roots of the one before, so none is lost on the way.
             for _ in range(5):
+                if not len(trying):
+                    break
                 margin = 0.2 * boxes.radius + 4 * EPSILON * abs(boxes.middle) + 1e-290
                 boxes = outward(boxes.low - margin, boxes.high + margin)
                 image = self._step(boxes).krawczyk
@@ -142,8 +147,6 @@ class Pruner:
                 proven[trying[inside]] = True
                 hopeful = ~inside & (self._widths(image).max(axis=1) < 100 * _SMALL)
                 boxes, trying = image.pick(hopeful), trying[hopeful]
-                if not len(trying):
-                    break
         return proven
 
     def _record(self, roots: Interval) -> None:

@@ -4,11 +4,12 @@ Intervals prove what they can. Newton starts from the boxes that they leave, and
 is then proven by intervals too, or confirmed in high precision, or dropped.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from precond_cli.landscape.branches import groups
+from precond_cli.landscape.branches import groups, spread_out
 from precond_cli.landscape.budget import Budget
 from precond_cli.landscape.equations import Equations
 from precond_cli.landscape.floats import Array, Mask
@@ -19,9 +20,9 @@ from precond_cli.landscape.newton import Newton
 from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.polish import Polisher
 from precond_cli.landscape.precise import Undefined, exact, floats
+from precond_cli.landscape.proven import classify_proven
 from precond_cli.landscape.prune import Pruner
-from precond_cli.landscape.rounded import classify_proven, classify_rounded
-from precond_cli.landscape.survey import distinct_levels, inside
+from precond_cli.landscape.rounded import classify_distinct, classify_rounded
 from precond_cli.landscape.verdict import classify
 
 _FIRST_SECONDS = 0.06  # Of pruning, before looking for a continuum, which would eat the rest.
@@ -43,11 +44,10 @@ class Search:
         self._prune(min(_FIRST_SECONDS, self.budget.seconds / 4))
         if not self.pruner.complete:
             self._explore()
-        if len(self.pruner.pending.low):
+        if len(self.pruner.pending.low) and not self.budget.exhausted:
             for point in self.unproven:
                 self.pruner.abandon_near(np.array(point.at), 0.03)
-            hopeless = any(point.continuum for point in self.unproven)
-            self._prune(self.budget.seconds * (0.02 if hopeless else 0.2 if self.unproven else 0.7))
+            self._prune(self._share_for_pruning() * self.budget.seconds)
             if not self.pruner.complete:
                 self._explore()
         proven, lost = self._proven_points()
@@ -56,6 +56,12 @@ class Search:
         known = np.array([point.at for point in proven]).reshape(-1, len(self.units))
         fresh = [p for p in self.unproven if not self._same_place(known, np.array(p.at)).any()]
         return proven + fresh, False
+
+    def _share_for_pruning(self) -> float:
+        """Little, once no proof is possible. In a plane, a proof comes soon or never."""
+        if self.unproven:
+            return 0.02 if any(point.continuum for point in self.unproven) else 0.15
+        return 0.25 if len(self.units) <= 2 else 0.7
 
     def _prune(self, seconds: float) -> None:
         allowance = Budget(seconds)
@@ -86,7 +92,7 @@ class Search:
         hits = hits[enclose(system.residuals, around, self.loss.columns).holds_zero().all(axis=1)]
         if not system.affords_precision:
             known = [point.value or 0 for point in self.unproven]
-            found = distinct_levels(self.loss, hits, self.budget)
+            found = classify_distinct(self.loss, hits, self.budget)
             self.unproven += [
                 p for p in found if not np.isclose(p.value or 0, known, 1e-9, 0).any()
             ]
@@ -115,13 +121,15 @@ class Search:
 
     def _allowed(self, points: Array, slack: float) -> Mask:
         n = len(self.units)
-        jumps_possible = inside(Interval(0, 1), points[:, n:], slack)
-        return inside(self.box, points[:, :n], slack) & jumps_possible
+        allowed: Mask = self.box.holds(points[:, :n], slack)
+        allowed &= Interval(0, 1).holds(points[:, n:], slack)  # A kink's jumps.
+        return allowed
 
     def _sort_out(self, system: Equations, newton: Newton, hits: Array) -> None:
         """Confirm and classify one hit of each group, and keep those that are new."""
         n, smooth = len(self.units), system is self.loss.stationary
-        hits = hits[: max(8, min(_MAX_HITS, newton.affordable(30 * (n + 20), share=0.3)))]
+        most = max(8, min(_MAX_HITS, newton.affordable(30 * (n + 20), share=0.3)))
+        hits = spread_out(hits, newton.units, most)
         # Continua found before join in, to claim their branches.
         before = [p for p in self.unproven if p.continuum and smooth and p.eigenvalues]
         hits = np.concatenate([np.reshape([p.at for p in before], (-1, system.unknowns)), hits])
@@ -139,7 +147,13 @@ class Search:
                 return
             tries = (self._confirm(system, hit) for hit in group.hits[:3])
             point = next(filter(None, tries), None)
+            if point is None and smooth and self.loss.rows and group.dimension:
+                # Rounded data can tilt a continuum by a hair, as with proportional columns.
+                point = next(iter(classify_distinct(self.loss, group.hits[:1], self.budget)), None)
             if point is None or not self._is_new(point, smooth):
+                continue
+            # Where floats misjudged the dimension, they cannot be trusted to tell branches apart.
+            if group.dimension != point.continuum and self._has_continuum_like(point):
                 continue
             if not point.continuum or (group.branch, point.continuum, point.kind) not in claimed:
                 claimed.add((group.branch, point.continuum, point.kind))
@@ -152,17 +166,23 @@ class Search:
         if point.kind is not Kind.NOT_DIFFERENTIABLE:
             return smooth
         # Kinks have their own systems, and a continuum of them is told by its loss alone.
-        return not smooth and not any(
-            point.continuum and other.continuum >= point.continuum and other.kind is point.kind
+        return not smooth and not self._has_continuum_like(point)
+
+    def _has_continuum_like(self, point: Point) -> bool:
+        return any(
+            (other.continuum, other.kind) == (point.continuum, point.kind)
+            and math.isclose(other.value or 0, point.value or 0, rel_tol=1e-12)
             for other in self.unproven
-            if np.isclose(other.value or 0, point.value or 0, rtol=1e-12, atol=0)
+            if other.continuum
         )
 
     def _confirm(self, system: Equations, hit: Array) -> Point | None:
         if not system.affords_precision:
             return None
         n, polisher = len(self.units), Polisher(system, self.budget)
-        root = polisher.polish(exact(hit), reach=0.1 * float(self.units.max()))
+        # Floats cannot tell a long, nearly level valley from a continuum, so its root may be far.
+        tries = (polisher.polish(exact(hit), reach * self.units.max()) for reach in (0.1, 10))
+        root = next(filter(None, tries), None)
         if root is None or not self._allowed(floats(root)[None], slack=1e-15)[0]:
             return None
         for point in self.unproven:

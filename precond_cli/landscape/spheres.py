@@ -10,9 +10,11 @@ from precond_cli.landscape.polish import Polisher
 from precond_cli.landscape.precise import ZERO, Precise, Vector, compute, exact, floats, largest
 
 _ITERATIONS = 60
-_LEVEL_BITS = 500  # A change this far below the first one is a valley that stays level.
+_LEVEL_BITS = 800  # A change this far below the first one is a valley that stays level.
 # Newton's step covers 1/(m − 1) of the way to the floor of a valley of order m.
-_STRETCHES = (1, 3, 5, 7, 0.5, 0.125, 2**-6, 2**-12)
+# From the top of a ridge between two valleys, it covers almost none of it.
+_LONGER = (1, 3, 5, 7, *(8.0**k for k in range(2, 60)))
+_SHORTER = (0.5, 0.125, 2**-6, 2**-12, 2**-24)
 
 
 class Cubes:
@@ -39,7 +41,7 @@ class Cubes:
         return [(a + b).known_to() for a, b in zip(self._centre, offset, strict=True)]
 
     def _height(self, offset: Vector) -> Precise:
-        self._budget.spend_precise(self._loss.slopes.cost[1] / 4)
+        self._budget.spend_precise(self._loss.value_program.effort(self._loss.columns))
         value = compute(self._loss.value_program, self._place(offset), self._loss.columns)[0]
         return self._sign * (value - self._base)
 
@@ -80,7 +82,9 @@ class Cubes:
         self, offset: Vector, height: Precise, direction: Vector, radius: float
     ) -> tuple[Vector, Precise]:
         best, lowest = offset, height
-        for stretch in _STRETCHES:
+        for stretch in (*_LONGER, *_SHORTER):
+            if stretch > 1 and lowest is height:
+                continue
             factor = Precise.of(stretch)
             trial = [(a + factor * d).known_to() for a, d in zip(offset, direction, strict=True)]
             inside = abs(floats(trial)).max() <= 1.5 * radius

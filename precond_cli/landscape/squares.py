@@ -47,7 +47,10 @@ class _Local(NamedTuple):
         value = self.value.apply(function)
         if function in _AT_ZERO and not self.value:
             return _Local(value, _AT_ZERO[function] > 0, _AT_ZERO[function] < 0)
-        return self.following(value, int(function in _INCREASING))
+        if function in ("abs", "relu") and not value:
+            return _Local(value, True, False)
+        bent = function in ("abs", "relu", "cosh")
+        return self.following(value, self.value.sign if bent else int(function in _INCREASING))
 
 
 class _Shapes(Scalars):

@@ -21,6 +21,7 @@ from precond_cli.landscape.point import (
     Point,
     Verdict,
     along_continuum,
+    by_shape,
     extremum,
     numbers,
     second_order,
@@ -42,7 +43,10 @@ def classify(loss: FormulaLoss, x: Vector, budget: Budget) -> Point:
     value = float(compute(loss.value_program, x, loss.columns)[0])
     guards = compute(Program(loss.graph, [guard.node for guard in loss.guards]), x, loss.columns)
     if not all(np.array(guard, dtype=object).all() for guard in guards):
-        return Point(at, value, *KINK)
+        shape = {1: ", at a lowest point", -1: ", at a highest point", 0: ""}[
+            evident_extremum(loss, x)
+        ]
+        return Point(at, value, *KINK._replace(reason=KINK.reason + shape))
     gradient, hessian = Polisher(loss.slopes, budget).linearize(x)
     curved = sorted(Elimination(hessian).columns)
     eigenvalues, steepest = _spectrum(hessian, len(curved))
@@ -110,9 +114,7 @@ def _beyond_second_order(
         if not evident:
             way_out = found.way_down and _follow(loss, x, found.way_down)
             return _by_cubes(loss, x, rises, falls, way_out, budget)
-    reason = f"no term of the loss can go {'lower' if evident > 0 else 'higher'} nearby"
-    basis = Basis.NUMERICAL if continuum else Basis.HIGHER_ORDER
-    return Verdict(extremum(evident), basis, reason), None
+    return by_shape(evident, continuum), None
 
 
 def _by_cubes(

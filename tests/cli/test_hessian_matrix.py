@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+SAMPLES = Path(__file__).parents[2] / "sample_data"
+
+
+def with_spectrum(eigenvalues, dtype=np.float64):
+    """Multiplied out in `dtype`, so that it is asymmetric and singular only up to rounding."""
+    Q = np.linalg.qr(np.random.default_rng(0).normal(size=(len(eigenvalues),) * 2))[0]
+    return (Q * eigenvalues).astype(dtype) @ Q.T.astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_stack(precond, device, dtype):
+    ramp = np.linspace(3, 1, 40)
+    spectra = np.array([ramp, -ramp[::-1], ramp - 1.51, ramp * (ramp > 2), 1e-30 * ramp, 0 * ramp])
+    stack = np.array([with_spectrum(spectrum, dtype) for spectrum in spectra])
+    np.save("H.npy", stack.reshape(2, 3, 40, 40))
+    points = precond.json("hessian", "--matrix", "H.npy", "--device", device)
+    kinds = ["minimum", "maximum", "saddle", "undecided", "minimum", "undecided"]
+    assert [point["kind"] for point in points] == kinds
+    assert [point["index"] for point in points] == [[i, j] for i in (0, 1) for j in (0, 1, 2)]
+    for point, spectrum in zip(points, spectra, strict=True):
+        tolerance = 100 * np.finfo(dtype).eps * abs(spectrum).max()
+        np.testing.assert_allclose(point["eigenvalues"], spectrum, rtol=0, atol=tolerance)
+        assert point["minimum_ratio"] == (spectrum > 0).mean()
+        assert point["degenerate"] == (not spectrum.all())
+        assert point["device"].startswith(device)
+    escape = np.array(points[2]["escape"])
+    assert escape @ stack[2] @ escape == pytest.approx(-0.51, rel=1e-5)
+
+
+def test_zero_follows_the_stored_type(precond):
+    H = with_spectrum([1, -1e-10])
+    np.savez("H.npz", double=H, single=H.astype(np.float32), huge=1e300 * H, whole=[[2, 1], [1, 2]])
+    kinds = {p["name"]: p["kind"] for p in precond.json("hessian", "--matrix", "H.npz")}
+    assert kinds == {
+        "double": "saddle",
+        "single": "undecided",
+        "huge": "saddle",
+        "whole": "minimum",
+    }
+
+
+def test_the_gradient_is_assumed_zero_unless_given(precond):
+    np.save("H.npy", 1e-12 * np.eye(2))
+    np.save("g.npy", [1e-12, 0])
+    assert "assumed zero" in precond("hessian", "--matrix", "H.npy", "--expect", "minimum").stdout
+    given = precond("hessian", "--matrix", "H.npy", "--gradient", "g.npy").stdout
+    assert "not-critical" in given
+    assert "assumed" not in given
+
+
+def test_the_samples_from_a_pipe(precond):
+    done = precond.shell(
+        f"cat '{SAMPLES}/hessians.npy' | precond hessian --matrix - --plot spectra.svg"
+        f" --gradient '{SAMPLES}/hessian_gradients.npy'"
+    )
+    assert "Found 1 minimum, 2 saddles, 1 not-critical." in done.stdout, done.stderr
+    assert "eigenvalue" in Path("spectra.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("H", "g", "cause"),
+    [
+        ([[1, 0.001], [0, 1]], [0, 0], "H.npy: the matrix is not symmetric"),
+        (np.ones((2, 3)), [0, 0], "H.npy: a Hessian is square"),
+        ([np.eye(2), np.full((2, 2), np.nan)], np.zeros((2, 2)), "H.npy[1]: the matrix holds NaN"),
+        (np.eye(2), [0, 0, 0], "g.npy: the gradient has shape (3,)"),
+        (np.eye(2), [0, np.inf], "g.npy: the gradient holds NaN"),
+    ],
+)
+def test_refusals(precond, H, g, cause):
+    np.save("H.npy", H)
+    np.save("g.npy", g)
+    assert cause in precond("hessian", "--matrix", "H.npy", "--gradient", "g.npy", code=2).stderr
