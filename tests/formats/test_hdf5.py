@@ -209,9 +209,11 @@ def test_matlab_text_and_empty_arrays_are_not_taken_for_numbers():
 
 def test_no_lock_is_needed():
     hdf5("run.h5", R, compression="gzip")
+    virtual("virtual.h5", ["run.h5"])
     with open("run.h5") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         assert_array_equal(read_one("run.h5"), R)
+        assert_array_equal(read_one("virtual.h5"), [R])  # Zeros, with h5py before 3.12.
 
 
 def test_a_file_that_this_process_has_open():
