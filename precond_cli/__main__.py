@@ -1,15 +1,19 @@
 """The process: signals, and exceptions to exit codes."""
 
+import gc
 import io
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
-from precond_cli.cli import app, report
+from precond_cli.cli import report
 from precond_cli.errors import ExitCode, PrecondError, concerning
+
+_IMPORT_SECONDS = 0.2
 
 
 def _leave(code: int) -> NoReturn:
@@ -27,6 +31,13 @@ def _on_signal(number: int, _: FrameType | None) -> None:
 
 
 def _run() -> int:
+    # Imports make no garbage, and searching them for some takes a tenth of a small job's time.
+    gc.disable()
+    resume = threading.Timer(_IMPORT_SECONDS, gc.enable)
+    resume.daemon = True
+    resume.start()
+    from precond_cli.cli import app
+
     try:
         with concerning(None):
             code = app.run(sys.argv[1:])

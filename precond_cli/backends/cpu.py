@@ -62,3 +62,7 @@ class Cpu(Backend):
 
 
 CPU = Cpu()
+
+# Once glibc has freed an array this large, it keeps smaller ones for reuse. Otherwise each block's
+# arrays go back to the kernel and are faulted in again, which takes as long as the arithmetic.
+np.empty((32 << 20) - (1 << 16), np.uint8)

@@ -86,5 +86,5 @@ def argument(metavar: str, help: str) -> Any:
 
 
 def require_one_stdin(*addresses: str | None) -> None:
-    if sum(address == "-" or (address or "").startswith("-:") for address in addresses) > 1:
+    if addresses.count("-") > 1:
         raise InputError("standard input (-) can be read only once")

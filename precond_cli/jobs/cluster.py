@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from precond_cli.errors import InputError, PrecondError, ResourceError
@@ -15,8 +16,6 @@ from precond_cli.jobs.masks import Mask
 from precond_cli.jobs.precondition import Task
 from precond_cli.jobs.resources import Resources
 from precond_cli.jobs.summary import Summary
-
-CONNECT_SECONDS = 10
 
 
 def run_on_cluster(
@@ -33,18 +32,16 @@ def run_on_cluster(
         raise ResourceError("--scheduler needs Dask", hint=hint) from error
     dask: Any = distributed
     travelling = [_with_absolute_paths(task) for task in tasks]
-    if settings.mask:
-        settings = replace(settings, mask=_absolute(settings.mask))
+    mask = settings.mask and _absolute(settings.mask)
     try:
-        client = dask.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        client = dask.Client(address, set_as_default=False)
     except ValueError as error:
         raise InputError(f"not a scheduler's address: {error}", where=address) from error
     except OSError as error:
         raise ResourceError("no Dask scheduler answers", where=address) from error
     with client:
-        futures = client.map(
-            _on_worker, travelling, settings=settings, resources=resources, pure=False
-        )
+        work = partial(_on_worker, settings=settings, mask_address=mask, resources=resources)
+        futures = client.map(work, travelling, key="precondition", pure=False)
         for task, future in zip(tasks, futures, strict=True):
             for event in _events(dask, task, future):
                 emit(_as_typed(event, task))
@@ -89,7 +86,9 @@ def _as_typed(event: Event, task: Task) -> Event:
     return event
 
 
-def _on_worker(task: Task, settings: Settings, resources: Resources) -> list[Event]:
+def _on_worker(
+    task: Task, settings: Settings, mask_address: str | None, resources: Resources
+) -> list[Event]:
     """A worker runs a task per thread, so each task gets one core and its share of memory."""
     from distributed import get_worker
 
@@ -99,7 +98,7 @@ def _on_worker(task: Task, settings: Settings, resources: Resources) -> list[Eve
     events: list[Event] = []
     try:
         engine = Engine(own, events.append)
-        mask = Mask.load(settings.mask, events.append)
+        mask = Mask.load(mask_address, events.append)
     except PrecondError as error:
         return [Outcome(task, error)]
     with engine.limiting_blas():

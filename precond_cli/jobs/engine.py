@@ -159,12 +159,13 @@ class Engine:
             )
         room = (memory - gram_bytes) * 2 // 3
         # A panel much shorter than K is wide would spend its time adding to K.
-        ideal = max(be.block_bytes // (8 * n), min(4 * n, 4096))
+        worthwhile = min(4 * n, 4096)
         workers = self.threads if be is CPU and self.threads > 1 and self.shares_blocks else 0
-        each = per_value * n * ideal + 8 * n * n
-        if workers * each + EXTRA_IN_FLIGHT * 8 * n * (ideal + n) > room:
-            workers = 0
-        panel_length = max(shortest, min(ideal, room // (per_value * n)))
+        in_flight = workers + EXTRA_IN_FLIGHT
+        fitting = (room - in_flight * 8 * n * n) // (n * (workers * per_value + in_flight * 8))
+        if not workers or fitting < worthwhile:
+            workers, fitting = 0, max(shortest, room // (per_value * n))
+        panel_length = min(fitting, max(be.block_bytes // (8 * n), worthwhile))
         return Plan(be, 1, 0, panel_length, workers, spare_bytes=(memory - gram_bytes) // 2)
 
     def pieces_of(

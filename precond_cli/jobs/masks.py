@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from precond_cli.errors import InputError, concerning
 from precond_cli.formats.base import StoredArray
-from precond_cli.formats.inputs import open_array, split_address
+from precond_cli.formats.inputs import open_array
 from precond_cli.jobs.minibatches import Layout
 
 
@@ -18,7 +18,7 @@ class Mask:
     """One mask, read once. It serves every array whose rows it fits, as the layers of a batch."""
 
     def __init__(self, array: StoredArray) -> None:
-        self._label, self._name, self.files = array.label, array.name, array.files
+        self.address, self._path, self._name = array.label, array.path, array.name
         with concerning(array.label):
             values = array.read()
         if not (np.isfinite(values) & (values >= 0)).all():
@@ -34,11 +34,13 @@ class Mask:
         if address is None:
             return None
         with open_array(address, min_dims=1, warn=warn) as array:
-            return Mask(array)
+            mask = Mask(array)
+        mask.address = address
+        return mask
 
     def is_stored_as(self, array: StoredArray) -> bool:
         """A mask that sits among the inputs is not one of them."""
-        paths = array.path, split_address(self._label)[0]
+        paths = array.path, self._path
         is_in_files = all(map(os.path.isfile, paths))
         return array.name == self._name and is_in_files and os.path.samefile(*paths)
 
@@ -51,7 +53,7 @@ class Mask:
             return np.broadcast_to(real, shape).reshape(-1)
         raise InputError(
             f"the mask has shape {real.shape}, but the rows of {layout.label} have shape {shape}",
-            where=self._label,
+            where=self.address,
         )
 
 

@@ -1,14 +1,19 @@
 """Which array of a file of results goes with which input."""
 
+import math
 import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from numpy.typing import NDArray
 
 from precond_cli.errors import InputError
-from precond_cli.formats.base import StoredArray
+from precond_cli.formats.base import UNNAMED, StoredArray
 from precond_cli.formats.inputs import spooled
+from precond_cli.jobs.runs import rectangles
 
 COMPANIONS = ("gamma", "beta", "mask")
 _FIELDS = (*COMPANIONS, "lambda", "scale", "eigenvalues")
@@ -20,7 +25,30 @@ class Partner(NamedTuple):
 
 
 def _key(array: StoredArray) -> str:
-    return (array.name or "").strip("/")
+    return unquote((array.name or "").strip("/"))  # Writers encode what a format cannot hold.
+
+
+class _Joined(StoredArray):
+    """A stack that a Kaldi archive holds as one entry per matrix."""
+
+    def __init__(self, entries: Iterator[StoredArray], leading: tuple[int, ...]) -> None:
+        first = next(entries)
+        for fact in ("path", "name", "stored_type", "dtype", "rounding", "seekable"):
+            setattr(self, fact, getattr(first, fact))
+        self.shape = (*leading, *first.shape)
+        self._unseen, self._entries = entries, [first, *(entries if first.seekable else ())]
+
+    def read_into(self, out: NDArray[Any], row: int, column: int = 0) -> None:
+        height = self.shape[-2]
+        for part, _, matrix, within in rectangles(slice(row, row + len(out)), height, False):
+            if matrix == len(self._entries):
+                self._entries.append(next(self._unseen))
+            entry, first = self._entries[matrix], self._entries[0]
+            if (entry.shape, entry.dtype) != (first.shape, first.dtype):
+                raise InputError(
+                    f"its shape or type is not that of {first.name}", where=entry.label
+                )
+            entry.read_into(out[part], within, column)
 
 
 class Partners:
@@ -44,6 +72,9 @@ class Partners:
     def of(self, R: StoredArray) -> Partner:
         if self._by_default:  # The first input was not alone, so it needed a partner by name.
             raise self._by_default
+        if stack := self._as_entries(R):
+            self._paired += 1
+            return Partner(stack, {})
         key = self._next_in_order() if self._in_order else self._by_name(R)
         if key is None and self._paired == 0 and len(keys := self._matrices()) == 1:
             key, self._by_default = keys[0], self._no_partner(R)
@@ -91,7 +122,26 @@ class Partners:
 
     def _by_name(self, R: StoredArray) -> str | None:
         name = _key(R)
-        wanted = posixpath.join(name, "P"), name, posixpath.join(posixpath.dirname(name), "P")
+        beside = posixpath.join(posixpath.dirname(name), "P")
+        return self._find(R, posixpath.join(name, "P"), name or UNNAMED, beside)
+
+    def _as_entries(self, R: StoredArray) -> StoredArray | None:
+        """The entries NAME-00, NAME-01 and so on, if that is what comes next for a stack."""
+        count = math.prod(R.shape[:-2])
+        stem, digits = _key(R) or UNNAMED, len(str(count - 1))
+        if len(R.shape) == 2 or not (self._waiting or self._look_further()):
+            return None
+        if f"{stem}-{0:0{digits}}" not in self._waiting:
+            return None
+
+        def entry(number: int) -> StoredArray:
+            if (key := self._find(R, f"{stem}-{number:0{digits}}")) is None:
+                raise self._no_partner(R)
+            return self._waiting.pop(key)
+
+        return _Joined(map(entry, range(count)), R.shape[:-2])
+
+    def _find(self, R: StoredArray, *wanted: str) -> str | None:
         while True:
             for key in wanted:
                 if key in self._waiting and not _are_the_same(self._waiting[key], R):

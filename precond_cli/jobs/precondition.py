@@ -55,7 +55,7 @@ def run_task(
 ) -> None:
     """The outputs appear only if all goes well."""
     is_recorded = any(target.format in CONTAINERS for target in task.targets)
-    sources = Sources(task.inputs, settings.mask) if is_recorded else None
+    sources = Sources(task.inputs, mask.address if mask else None) if is_recorded else None
 
     def note_linked(files: tuple[str, ...]) -> None:
         for target in task.targets:

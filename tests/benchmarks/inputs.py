@@ -37,7 +37,7 @@ def last_matrix(stack):
 
 
 class Truth:
-    """Three rows of a stack's last matrix at α = 0.1, each by a float64 solve that leaves it out."""
+    """Three rows of a stack's last matrix at α = 0.1, each by its own float64 solve."""
 
     def __init__(self, R, xp=np):
         R = xp.asarray(last_matrix(R)).astype(np.float64)

@@ -53,6 +53,17 @@ def test_arrays_are_paired_by_name(precond):
         assert "all 2 matrices" in precond.shell(piped).stdout
 
 
+def test_our_own_archives_of_stacks_and_records(precond):
+    with open("R.npy", "wb") as file:
+        for shape in ((9, 4), (3, 4, 9, 4), (5, 6)):
+            np.save(file, gaussian(*shape))
+    np.savez("R.npz", **{"my layer": gaussian(14, 9, 4)})
+    for source in ("R.npy", "R.npz"):
+        piped = f"precond precondition {source} -qo - --format ark | tee P.ark"
+        assert "all 14 matrices" in precond.shell(f"{piped} | precond verify {source} -").stdout
+        assert "all 14 matrices" in precond("verify", source, "P.ark").stdout
+
+
 @pytest.mark.parametrize("field", ["gamma", "beta"])
 def test_recorded_settings_apply_and_stored_fields_are_checked(precond, field):
     np.savez("R.npz", x=gaussian(3, 20, 8))

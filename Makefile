@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# CUDA 13 needs driver 580, and has dropped GPUs below compute capability 7.5.
+CUDA_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
+GPU := $(CUDA_EXTRA)
+COMMA := ,
+
+.PHONY: install demo test test-gpu lint bench
+
+install: .venv/installed-$(GPU)
+
+demo: install
+	mkdir -p build
+	$(BIN)/precond precondition sample_data/distilgpt2_block3_residual.npy --eigs -o build/demo.h5 --force
+	$(BIN)/precond verify sample_data/distilgpt2_block3_residual.npy build/demo.h5
+	$(BIN)/precond hessian "(1 - w1*w2)^2"
+
+test: .venv/installed-dev-$(GPU)
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+test-gpu: .venv/installed-dev-$(GPU)
+	$(BIN)/pytest -q -m gpu --require-gpu
+
+lint: .venv/installed-dev-$(GPU)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The GPU's peers are large downloads, so only the benchmark installs them.
+bench: .venv/installed-dev-$(GPU)
+	$(if $(GPU),$(BIN)/pip install -q torch "jax[$(GPU)]")
+	$(BIN)/python -m tests.benchmarks $(BENCH)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-$(GPU): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[plot$(if $(GPU),$(COMMA)$(GPU))]"
+	touch $@
+
+.venv/installed-dev-$(GPU): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[dev$(if $(GPU),$(COMMA)$(GPU))]"
+	touch $@ .venv/installed-$(GPU)
