@@ -1,5 +1,6 @@
 """Critical points in words and tables."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -36,6 +37,15 @@ def describe(kind: Kind, continuum: int = 0, *, plural: bool = False) -> str:
     if continuum:
         return f"{_SHAPES.get(continuum, f'{continuum}-D set')}{'s' * plural} of {several}"
     return several if plural else kind.value
+
+
+def _place(point: Point, digits: int) -> str:
+    """Small coordinates get fewer digits, so that the table fits a terminal."""
+    at = point.at or ()
+    decades = [math.floor(math.log10(abs(x) or 1)) for x in at]
+    top = max((d for d, x in zip(decades, at, strict=True) if x), default=0)
+    texts = [number(x, max(2, digits - top + d)) for x, d in zip(at, decades, strict=True)]
+    return f"({listed(texts)})"
 
 
 def _ratio(point: Point) -> str:
@@ -84,21 +94,19 @@ def show_result(report: Report, loss: "Loss", result: "CriticalPoints") -> None:
 def _show_table(report: Report, result: "CriticalPoints") -> None:
     shown = result.points[:_MAX_ROWS]
     # As few digits as tell the points apart.
-    digits = next(
-        (d for d in range(5, 17) if len({vector(p.at or (), d) for p in shown}) == len(shown)), 5
-    )
+    digits = next((d for d in range(4, 17) if len({_place(p, d) for p in shown}) == len(shown)), 4)
     headers = [
         "kind",
         f"({listed(result.variables)})",
         "loss",
         "eigenvalues",
-        "min ratio",
+        "ratio",
         "escape",
     ]
     rows = [
         [
             describe(point.kind, point.continuum),
-            vector(point.at or (), digits),
+            _place(point, digits),
             number(point.value or 0),
             spectrum(point),
             _ratio(point),
@@ -117,9 +125,9 @@ def _show_table(report: Report, result: "CriticalPoints") -> None:
             remark = point.reason
         else:
             continue
-        remarks.setdefault(remark, []).append(vector(point.at or (), digits))
-    if remarks:
-        report.line()
+        remarks.setdefault(remark, []).append(_place(point, digits))
+    report.line()
+    report.line("ratio: the minimum ratio, which is the share of positive eigenvalues.", "dim")
     for remark, places in list(remarks.items())[:_MAX_REMARKS]:
         report.line(f"At {listed(places, 4)}: {remark}.")
 
@@ -201,7 +209,7 @@ def show_dump(report: Report, dump: "Dump") -> None:
     assumed = points[0].gradient is None
     if report.wants_json:
         for index, point in zip(dump.indices, points, strict=True):
-            source = {"input": array.path, "name": array.name, "index": index or None}
+            source = {"input": array.path, "name": array.name, "index": index}
             checks = {"gradient_assumed_zero": assumed, "device": dump.device}
             report.record(source | point.as_json() | checks)
     if not report.wants_text:

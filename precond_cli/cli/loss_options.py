@@ -102,10 +102,10 @@ def files_named(*addresses: str | None) -> list[str]:
     return [split_address(address)[0] for address in addresses if address]
 
 
-def point_values(text: str, loss: "Loss", flag: str) -> list[str]:
+def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
     """Read `1,2`, `x=1,y=2` or an array's address. A model takes one value for all its weights.
 
-    The values stay text, which `landscape.examine.coordinate` reads exactly.
+    Typed values stay text, which `landscape.examine.coordinate` reads exactly.
     """
     from precond_cli.jobs.losses import load_point
     from precond_cli.landscape.examine import coordinate
@@ -113,9 +113,9 @@ def point_values(text: str, loss: "Loss", flag: str) -> list[str]:
 
     with concerning(flag):
         if re.search(r"\.[a-z]\w*(:|$)", text) and os.path.isfile(files_named(text)[0]):
-            values = [repr(value) for value in load_point(text, warn).tolist()]
+            values: list[str | float] = load_point(text, warn).tolist()
         else:
-            values = _in_order(_items(text), loss.variables)
+            values = [*_in_order(_items(text), loss.variables)]
         if len(values) == 1 and isinstance(loss, Network):
             values *= len(loss.variables)
         if len(values) != len(loss.variables):

@@ -45,6 +45,7 @@ class CriticalPoints:
         }
 
 
+@np.errstate(all="ignore")
 def critical_points(
     loss: str | Loss,
     *,

@@ -86,10 +86,10 @@ def _values_nearby(loss: Loss, points: Array, units: Array) -> Array:
 
 
 def _plainness(point: Array) -> tuple[float, ...]:
-    """Sorts (1, 1) before (2, 0.5) and (1.07, 0.93). The origin is often special, so it waits."""
+    """Sorts (1, 1) before (2, 0.5) and (1.07, 0.93). Near the origin, points are often special."""
     digits = sum(int((abs(point - point.round(places)) > 1e-9).sum()) for places in range(3))
     size = float(np.linalg.norm(point))
-    return (size < 1e-2, digits, round(size, 6), *-point)
+    return (size < 0.3, digits, round(size, 6), *-point)
 
 
 def _join(loss: Loss, newton: Newton, hits: Array, possible: Mask, noise: Array) -> Array:

@@ -1,5 +1,8 @@
 """A time budget that counts work instead of reading a clock, so that answers are repeatable."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 DEFAULT_SECONDS = 5.0
 
 # What each kind of work takes on one ordinary core, in seconds.
@@ -20,6 +23,15 @@ class Budget:
     def overdrawn(self) -> bool:
         """Work that has begun may go on after exhaustion, but not beyond this."""
         return self.seconds < -self._grace
+
+    @contextmanager
+    def portion(self, seconds: float) -> Iterator["Budget"]:
+        """A budget for one task. What the task uses is charged to this one."""
+        part = Budget(seconds)
+        try:
+            yield part
+        finally:
+            self.seconds -= seconds - part.seconds
 
     def affords(self, cells: float) -> int:
         """How many times array work of this size still fits."""

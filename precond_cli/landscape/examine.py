@@ -1,7 +1,10 @@
 """The verdict on a point that someone names."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 
@@ -15,7 +18,7 @@ from precond_cli.landscape.newton import Newton
 from precond_cli.landscape.parser import parse
 from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.polish import Polisher
-from precond_cli.landscape.precise import Precise, Undefined, compute, floats
+from precond_cli.landscape.precise import Precise, Undefined, compute, exact, floats
 from precond_cli.landscape.proven import classify_proven
 from precond_cli.landscape.prune import Pruner
 from precond_cli.landscape.rounded import classify_rounded
@@ -27,18 +30,20 @@ _NEXT_TO = 0.05
 
 def coordinate(value: str | float) -> Precise:
     """A number, or a formula without variables such as 1/3 or pi/2. Decimals are exact."""
-    text = value if isinstance(value, str) else repr(float(value))
-    try:
-        formula = parse(text)
-        if not formula.variables:
-            number = compute(Program(formula.graph, [formula.root]), [])[0]
-            if np.isfinite(float(number)):
-                return number
-    except (InputError, Undefined):
-        pass
-    raise InputError(f"{text!r} is not a number")
+    if not isinstance(value, str):
+        if math.isfinite(value):
+            return Precise.of(Fraction(repr(float(value))))
+    else:
+        with suppress(InputError, Undefined):
+            formula = parse(value)
+            if not formula.variables:
+                (number,) = compute(Program(formula.graph, [formula.root]), [])
+                if math.isfinite(float(number)):
+                    return number
+    raise InputError(f"'{value}' is not a number")
 
 
+@np.errstate(all="ignore")
 def examine(loss: Loss, at: Sequence[str | float] | Array) -> Point:
     """If the point is not critical but one close by is, that one is its `nearby`."""
     if len(at) != len(loss.variables):
@@ -82,8 +87,10 @@ def _newton_from(loss: Loss, place: Array, reach: float, budget: Budget) -> Arra
 
 
 def _precisely_near(loss: FormulaLoss, place: Array, reach: float, budget: Budget) -> Point | None:
-    start = [coordinate(value) for value in _newton_from(loss, place, reach, budget)]
-    root = Polisher(loss.stationary, budget).polish(start, reach)
+    polisher = Polisher(loss.stationary, budget)
+    # First without floats, whose noise would carry a point that is all but critical elsewhere.
+    root = polisher.polish(exact(place), 1e-9 * reach)
+    root = root or polisher.polish(exact(_newton_from(loss, place, reach, budget)), reach)
     try:
         return classify(loss, root, budget) if root else None
     except Undefined:

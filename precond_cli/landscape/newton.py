@@ -7,6 +7,7 @@ import numpy as np
 from precond_cli.landscape.budget import Budget
 from precond_cli.landscape.equations import System
 from precond_cli.landscape.floats import Array, Mask
+from precond_cli.landscape.loss import Loss
 
 # Rounding keeps Newton this far from a triple root whose terms cancel.
 CLOSE = 1e-4
@@ -61,6 +62,26 @@ class Newton:
                 damping = (F**2).sum(axis=1) / (2 * reach) ** 2 + 1e-14
                 x = x - _damped_step(F, J, damping) * self.units
         return best
+
+
+class Repelled:
+    """Newton's equations for log|L − level|, scaled back to the gradient.
+
+    A continuum at that level is a pole here, so it no longer draws starts away from the isolated
+    points beside it.
+    """
+
+    def __init__(self, loss: Loss, level: float) -> None:
+        self._loss, self._level = loss, level
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        return self._loss.slopes.cost
+
+    def linearize(self, points: Array) -> tuple[Array, Array]:
+        g, H = self._loss.slopes.linearize(points)
+        height = self._loss.values(points) - self._level
+        return g, H - g[:, :, None] * (g / height[:, None])[:, None, :]
 
 
 def _damped_step(F: Array, J: Array, damping: Array) -> Array:

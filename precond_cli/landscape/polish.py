@@ -25,6 +25,7 @@ from precond_cli.landscape.precise import (
 _SIMPLE_ROOT_BITS = 600
 _MULTIPLE_ROOT_BITS = 110
 _PATIENCE = 6
+_ATTEMPTS = 6
 _MAX_ITERATIONS = 100
 
 
@@ -114,9 +115,10 @@ class Polisher:
         free: list[int] = []
         nudge = 2.0**-40 * max(1.0, _length(root))
         for index in range(variables):
-            # A continuum may end here, as the cusp y² = x³ does, so try both ways.
-            for side in (1, -1):
-                offsets = rng.uniform(0.5, 1, len(root)) * side * nudge
+            # A continuum may end here, as y² = x³ does, or cross itself, so try several ways.
+            for attempt in range(_ATTEMPTS):
+                offsets = rng.normal(size=len(root)) * nudge * 3 ** (attempt // 2)
+                offsets[index] = rng.uniform(0.5, 1) * nudge * (-1) ** attempt
                 offsets[free] = 0
                 start = [v.known_to() + d for v, d in zip(root, exact(offsets), strict=True)]
                 if moved := self.polish(start, 2.0**20 * nudge, [*free, index]):

@@ -18,6 +18,7 @@ _SMALL = 1e-6  # A box this narrow, for its place, is tested for a single root,
 _SMALLEST = 1e-11  # and one this narrow is given up.
 _CUT = 0.4871  # Off centre, because roots like round numbers.
 _FEW_BOXES = 48
+_CROWD = 1000
 _MAX_ROUND = 8192
 _INTERVAL_COST = 16  # Float operations in one interval operation.
 
@@ -49,13 +50,19 @@ class Pruner:
     def run(self, budget: Budget) -> None:
         calls, cells = self.system.cost
         cells = _INTERVAL_COST * cells + self.size**3 + 60 * self.size**2 + 200
-        with np.errstate(all="ignore"):
-            while len(self.pending.low) and (count := min(budget.affords(cells), _MAX_ROUND)):
-                if len(self.roots.low) >= MAX_ROOTS:
-                    return
-                boxes = self.pending.pick(slice(count))
-                budget.spend(_INTERVAL_COST * calls + 400, cells * len(boxes.low))
-                self.pending = join([self.pending.pick(slice(count, None)), self._advance(boxes)])
+        urgent = 0
+        while len(self.pending.low) and len(self.roots.low) < MAX_ROOTS:
+            count = urgent or min(budget.affords(cells), _MAX_ROUND)
+            if not count:
+                return
+            boxes, waiting = self.pending.pick(slice(count)), self.pending.pick(slice(count, None))
+            budget.spend(_INTERVAL_COST * calls + 400, cells * len(boxes.low))
+            with np.errstate(all="ignore"):
+                shrinking, halves = self._advance(boxes)
+            self.pending = join([shrinking, waiting, halves])
+            # Boxes that close in on a root go first, ahead of the crowd along a continuum.
+            crowded = len(self.pending.low) > _CROWD and not budget.overdrawn
+            urgent = len(shrinking.low) if crowded else 0
 
     def abandon_near(self, centre: Array, distance: float) -> None:
         """Stop refining around a point that no box can isolate."""
@@ -68,8 +75,8 @@ class Pruner:
         widths: Array = (boxes.high - boxes.low) / np.maximum(abs(boxes.middle), self._unit)
         return widths
 
-    def _advance(self, boxes: Interval) -> Interval:
-        """Discard, shrink, prove or split each box. Returns what is left to do."""
+    def _advance(self, boxes: Interval) -> tuple[Interval, Interval]:
+        """Discard, shrink, prove or split each box. Returns those that shrank, and the halves."""
         residuals = enclose(self.system.residuals, boxes, self.loss.columns)
         boxes = boxes.pick(residuals.holds_zero().all(axis=1))
         (low, high), empty, influence = self._step(boxes)
@@ -85,7 +92,7 @@ class Pruner:
         shrinking = widths < 0.5 * self._widths(boxes).max(axis=1)
         stuck = unsettled & ~shrinking
         halves = self._split(shrunk.pick(stuck), influence[stuck])
-        return join([shrunk.pick(unsettled & shrinking), halves])
+        return shrunk.pick(unsettled & shrinking), halves
 
     def _split(self, boxes: Interval, influence: Array) -> Interval:
         """Halve across the most influential side; again while there are too few to vectorise."""

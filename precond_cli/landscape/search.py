@@ -11,12 +11,12 @@ import numpy as np
 
 from precond_cli.landscape.branches import groups, spread_out
 from precond_cli.landscape.budget import Budget
-from precond_cli.landscape.equations import Equations
+from precond_cli.landscape.equations import Equations, System
 from precond_cli.landscape.floats import Array, Mask
 from precond_cli.landscape.intervals import Interval, enclose, outward
 from precond_cli.landscape.kinks import kink_systems
 from precond_cli.landscape.loss import FormulaLoss
-from precond_cli.landscape.newton import Newton
+from precond_cli.landscape.newton import Newton, Repelled
 from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.polish import Polisher
 from precond_cli.landscape.precise import Undefined, exact, floats
@@ -29,6 +29,7 @@ _FIRST_SECONDS = 0.06  # Of pruning, before looking for a continuum, which would
 _STARTS = 1000
 _ITERATIONS = 60
 _MAX_HITS = 240
+_MAX_LEVELS = 4
 
 
 class Search:
@@ -60,51 +61,65 @@ class Search:
     def _share_for_pruning(self) -> float:
         """Little, once no proof is possible. In a plane, a proof comes soon or never."""
         if self.unproven:
-            return 0.02 if any(point.continuum for point in self.unproven) else 0.15
+            return 0.01 if any(point.continuum for point in self.unproven) else 0.15
         return 0.25 if len(self.units) <= 2 else 0.7
 
     def _prune(self, seconds: float) -> None:
-        allowance = Budget(seconds)
-        self.pruner.run(allowance)
-        self.budget.seconds -= seconds - allowance.seconds
+        with self.budget.portion(seconds) as allowance:
+            self.pruner.run(allowance)
 
     def _same_place(self, points: Array, other: Array) -> Mask:
         same: Mask = (abs(points - other) <= 1e-12 * abs(other).max()).all(axis=1)
         return same
 
     def _proven_points(self) -> tuple[list[Point], int]:
-        """With the number of roots whose figures overflow."""
+        """With the number of roots left without a verdict, by overflow or for lack of time."""
         roots = self.pruner.distinct_roots()
-        points = []
+        points: list[Point] = []
         for x, point in zip(roots.middle, classify_proven(self.loss, roots), strict=True):
-            point = point or self._confirm(self.loss.stationary, x)
-            point = point or classify_rounded(self.loss, x, self.budget)
-            points += [point] if point.representable and point.kind is not Kind.NOT_CRITICAL else []
+            if point is None and not (points and self.budget.overdrawn):
+                point = self._confirm(self.loss.stationary, x)
+                point = point or classify_rounded(self.loss, x, self.budget)
+            if point and point.representable and point.kind is not Kind.NOT_CRITICAL:
+                points.append(point)
         return points, len(roots.low) - len(points)
 
     def _explore(self) -> None:
         """Add what Newton finds from the boxes that are left."""
-        left, system = self.pruner.leftover, self.loss.stationary
-        newton, hits = self._hits(system, left, _STARTS)
-        hits = hits[~self.pruner.prove(Interval(hits, hits))]
-        # Rounding can make a gradient vanish where intervals still see its sign.
-        around = outward(hits - 1e-2 * self.units, hits + 1e-2 * self.units)
-        hits = hits[enclose(system.residuals, around, self.loss.columns).holds_zero().all(axis=1)]
-        if not system.affords_precision:
+        left = self.pruner.leftover
+        hits = self._unproven_hits(left)
+        if not self.loss.stationary.affords_precision:
             known = [point.value or 0 for point in self.unproven]
-            found = classify_distinct(self.loss, hits, self.budget)
-            self.unproven += [
-                p for p in found if not np.isclose(p.value or 0, known, 1e-9, 0).any()
-            ]
+            for point in classify_distinct(self.loss, hits, self.budget):
+                if not np.isclose(point.value or 0, known, rtol=1e-9, atol=0).any():
+                    self.unproven.append(point)
             return
-        self._sort_out(system, newton, hits)
+        self._sort_out(self.loss.stationary, hits)
         for system, touching in kink_systems(self.loss, left):
             if system.affords_precision and not self.budget.exhausted:
-                self._sort_out(system, *self._hits(system, left.pick(touching), _STARTS // 10))
+                jumps = system.unknowns - len(self.units)
+                hits = self._hits(system, left.pick(touching), _STARTS // 10, jumps)
+                self._sort_out(system, hits)
 
-    def _hits(self, system: Equations, boxes: Interval, most: int) -> tuple[Newton, Array]:
-        n, jumps = len(self.units), system.unknowns - len(self.units)
-        newton = Newton(system, np.append(self.units, np.ones(jumps)), self.budget)
+    def _unproven_hits(self, boxes: Interval) -> Array:
+        """Newton's hits, less those that intervals can now prove or rule out."""
+        system = self.loss.stationary
+        levels = sorted({p.value or 0 for p in self.unproven if p.continuum})[:_MAX_LEVELS]
+        hits = self._hits(system, boxes, _STARTS // (4 if levels else 1))
+        for level in levels:
+            away = self._hits(Repelled(self.loss, level), boxes, _STARTS // len(levels))
+            hits = np.concatenate([away, hits])
+        hits = hits[~self.pruner.prove(Interval(hits, hits))]
+        around = outward(hits - 1e-2 * self.units, hits + 1e-2 * self.units)
+        possible: Mask = enclose(system.residuals, around, self.loss.columns).holds_zero().all(1)
+        return hits[possible]
+
+    def _newton(self, system: System, jumps: int) -> Newton:
+        """A kink's system has further unknowns, its jumps."""
+        return Newton(system, np.append(self.units, np.ones(jumps)), self.budget)
+
+    def _hits(self, system: System, boxes: Interval, most: int, jumps: int = 0) -> Array:
+        n, newton = len(self.units), self._newton(system, jumps)
         count = min(most, 30 * len(boxes.low), max(4, newton.affordable(_ITERATIONS, share=0.3)))
         chosen = np.resize(self.rng.permutation(len(boxes.low)), count)
         starts = self.rng.uniform(*boxes.pick(chosen))
@@ -117,17 +132,18 @@ class Search:
         hits = landing.points[landing.close]
         hits = hits[self._allowed(hits, slack=1e-4) & np.isfinite(self.loss.values(hits[:, :n]))]
         places = (hits[:, :n] / self.units).round(6) + 0.0
-        return newton, hits[np.sort(np.unique(places, axis=0, return_index=True)[1])]
+        return hits[np.sort(np.unique(places, axis=0, return_index=True)[1])]
 
     def _allowed(self, points: Array, slack: float) -> Mask:
         n = len(self.units)
         allowed: Mask = self.box.holds(points[:, :n], slack)
-        allowed &= Interval(0, 1).holds(points[:, n:], slack)  # A kink's jumps.
+        allowed &= Interval(0, 1).holds(points[:, n:], slack)
         return allowed
 
-    def _sort_out(self, system: Equations, newton: Newton, hits: Array) -> None:
+    def _sort_out(self, system: Equations, hits: Array) -> None:
         """Confirm and classify one hit of each group, and keep those that are new."""
         n, smooth = len(self.units), system is self.loss.stationary
+        newton = self._newton(system, system.unknowns - n)
         most = max(8, min(_MAX_HITS, newton.affordable(30 * (n + 20), share=0.3)))
         hits = spread_out(hits, newton.units, most)
         # Continua found before join in, to claim their branches.
@@ -143,7 +159,7 @@ class Search:
             if self._same_place(group.hits, np.array(point.at)).any()
         }
         for group in grouped:
-            if self.budget.exhausted and self.unproven:
+            if self.budget.overdrawn or (self.budget.exhausted and self.unproven):
                 return
             tries = (self._confirm(system, hit) for hit in group.hits[:3])
             point = next(filter(None, tries), None)

@@ -38,8 +38,8 @@ def higher_order(
     loss: FormulaLoss, x: Vector, hessian: Matrix, curved: list[int], sign: int, budget: Budget
 ) -> Evidence:
     """`sign` is that of the nonzero eigenvalues, or 0 without any."""
-    evidence, allowance = Evidence(), Budget(_SECONDS)
-    with suppress(TooManyTerms):
+    evidence = Evidence()
+    with budget.portion(_SECONDS) as allowance, suppress(TooManyTerms):
         for order in _ORDERS:
             floor, profile = _along_the_floor(loss, x, hessian, curved, order, allowance)
             for part in leading_parts(profile, order) if profile else ():
@@ -52,9 +52,7 @@ def higher_order(
                 )
                 both = (evidence.rises or sign > 0) and (evidence.way_down or sign < 0)
                 if both or part.definite:
-                    budget.seconds -= _SECONDS - allowance.seconds
                     return evidence
-    budget.seconds -= _SECONDS - allowance.seconds
     return evidence
 
 

@@ -113,7 +113,8 @@ def _beyond_second_order(
             return Verdict(extremum(rises - falls), Basis.HIGHER_ORDER, reason), None
         if not evident:
             way_out = found.way_down and _follow(loss, x, found.way_down)
-            return _by_cubes(loss, x, rises, falls, way_out, budget)
+            with budget.portion(_CUBE_SECONDS) as allowance:
+                return _by_cubes(loss, x, rises, falls, way_out, allowance)
     return by_shape(evident, continuum), None
 
 
@@ -121,11 +122,11 @@ def _by_cubes(
     loss: FormulaLoss, x: Vector, rises: bool, falls: bool, way_out: Escape | None, budget: Budget
 ) -> tuple[Verdict, Escape | None]:
     undecided = Verdict(Kind.UNDECIDED, Basis.NUMERICAL, "no test settles it"), None
-    allowance, seen = Budget(_CUBE_SECONDS), {1: falls, -1: rises}
+    seen = {1: falls, -1: rises}  # By the sign that makes such points the lower ones.
     try:
         for sign in [sign for sign, known in seen.items() if not known]:
-            outer, inner = map(Cubes(loss, x, sign, allowance).lower_point, _RADII)
-            if inner is None and (outer is not None or allowance.exhausted):
+            outer, inner = map(Cubes(loss, x, sign, budget).lower_point, _RADII)
+            if inner is None and (outer is not None or budget.exhausted):
                 return undecided
             seen[sign] = inner is not None
             if sign > 0:
@@ -133,8 +134,6 @@ def _by_cubes(
                 way_out = _first_drop(loss, x, map(_as_step, moves))
     except Undefined:
         return undecided
-    finally:
-        budget.seconds -= _CUBE_SECONDS - allowance.seconds
     if seen[1] and seen[-1]:
         reason = "a high-precision search close by finds both lower and higher points"
         return Verdict(Kind.SADDLE, Basis.NUMERICAL, reason), way_out

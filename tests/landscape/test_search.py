@@ -97,6 +97,8 @@ def test_points_a_millionth_apart_are_told_apart():
         ("sin(x + y)", {("minimum", 1): 3, ("maximum", 1): 3}),
         ("x^2 y", {("minimum", 1): 1, ("maximum", 1): 1, ("saddle", 1): 1}),
         ("(1 - a*b*c)^2", {("minimum", 2): 4, ("saddle", 1): 1}),
+        ("((x + y)(x - y^2))^2", {("minimum", 1): 1, ("maximum", 0): 1}),
+        ("(x - y^2)^3 (x + y/3)", {("saddle", 1): 1, ("minimum", 0): 1}),
         ("abs(x - y)", {("not-differentiable", 1): 1}),
     ],
 )

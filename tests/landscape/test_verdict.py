@@ -116,9 +116,12 @@ def test_a_point_typed_with_few_digits_is_not_critical_but_names_its_neighbour()
     assert examine(HIMMELBLAU, [1, 1]).nearby is None
 
 
-def test_a_point_copied_from_a_result_is_critical():
-    for found in critical_points(HIMMELBLAU).points:
-        assert examine(HIMMELBLAU, found.at).kind == found.kind
+@pytest.mark.parametrize(
+    "loss", [HIMMELBLAU, "x - sin(x)", "(x^2 + y^2 - 3)^2", "x^4 - 6x^2 y^2 + 9y^4 + 2x^2 - 6y^2"]
+)
+def test_a_point_copied_from_a_result_is_critical(loss):
+    for found in critical_points(loss, box=(-7, 7)).points:
+        assert examine(loss, found.at).kind == found.kind
 
 
 def test_a_gradient_that_underflows_is_not_zero():
