@@ -35,4 +35,6 @@ def compare(loss, low, high):
     cells = [times["ours"], len(result["points"]), "yes" if result["complete"] else "no"]
     if gave_up:
         return [*cells, gave_up, 0, "-"]
-    return [*cells, times["theirs"], len(printed), times["theirs"] / times["ours"]]
+    families = sum(line.startswith("family") for line in printed)  # Perhaps without real points.
+    count = f"{len(printed) - families} + {families} parametric" if families else len(printed)
+    return [*cells, times["theirs"], count, times["theirs"] / times["ours"]]
