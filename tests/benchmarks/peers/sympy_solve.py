@@ -24,11 +24,13 @@ try:
 except NotImplementedError:
     print("gave up")
     sys.exit()
+seen = set()  # `solve` can return one point several times.
 for solution in solutions:
     if len(solution) < len(variables):
         print("family", solution)
         continue
     point = tuple(complex(solution[v]) for v in variables)
-    if all(abs(x.imag) < 1e-9 and low <= x.real <= high for x in point):
+    if point not in seen and all(abs(x.imag) < 1e-9 and low <= x.real <= high for x in point):
+        seen.add(point)
         at = {v: x.real for v, x in zip(variables, point, strict=True)}
         print(at, hessian.subs(at).evalf().eigenvals())
