@@ -10,7 +10,7 @@ import precond_cli
 from precond_cli.errors import ExitCode, InputError
 
 # Each is a module here, with a function of the same name and an EXAMPLE for its help.
-COMMANDS = ("precondition", "verify", "update", "sweep", "hessian")
+COMMANDS = ("precondition", "verify", "update", "sweep", "hessian", "descend")
 
 
 def _show_version(wanted: bool) -> None:

@@ -29,7 +29,8 @@ def check_plot(path: str | None, *, force: bool, inputs: Sequence[str] = ()) -> 
     if _format_of(path) not in _FORMATS:
         raise InputError("a picture's name must end in .png, .svg or .pdf", where=path)
     if find_spec("matplotlib") is None:
-        raise ResourceError("--plot needs matplotlib", hint="pip install 'precond-cli[plot]'")
+        hint = 'in the source folder, run pip install ".[plot]"'
+        raise ResourceError("--plot needs matplotlib", hint=hint)
     check_target(path, force=force, inputs=inputs)
 
 

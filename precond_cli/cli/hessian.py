@@ -86,6 +86,7 @@ def hessian(
     expect: Expect = None,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
+    _joined: loss_options.QuietAndForce = False,
 ) -> None:
     """Find and classify the critical points of a loss, or classify dumped Hessians."""
     from precond_cli.cli import hessian_report
@@ -151,7 +152,6 @@ def _classify_dumps(
 
 
 def _check(points: Sequence["Point"], expected: str) -> None:
-
     kinds = Counter(point.kind.value for point in points)
     if set(kinds) != {expected}:
         found = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no point"

@@ -170,11 +170,13 @@ def _show_conclusion(report: Report, result: "CriticalPoints", *, summarised: bo
         )
 
 
-def show_point(report: Report, point: Point) -> None:
-    """Everything about one point, a field to a line."""
+def show_point(report: Report, point: Point, curvature: Sequence[tuple[str, str]] = ()) -> None:
+    """Everything about one point, a field to a line. `curvature` follows the eigenvalues."""
     fields = []
     if point.at is not None:
-        fields += [("point", vector(point.at, 10)), ("loss", number(point.value or 0, 10))]
+        fields.append(("point", vector(point.at, 10)))
+    if point.value is not None:
+        fields.append(("loss", number(point.value, 10)))
     if point.gradient is not None:
         length = f", of length {number(point.gradient_norm or 0)}" if point.gradient_norm else ""
         fields.append(("gradient", vector(point.gradient) + length))
@@ -188,6 +190,7 @@ def show_point(report: Report, point: Point) -> None:
     if point.eigenvalues:
         fields.append(("eigenvalues", spectrum(point, 10)))
         fields.append(("minimum ratio", f"{_ratio(point)} (+ / 0 / -: {_signs(point)})"))
+    fields += curvature
     notes = ["degenerate"] if point.degenerate and point.kind is not Kind.NOT_CRITICAL else []
     notes += [f"on a continuum of dimension {point.continuum}"] if point.continuum else []
     fields.append(("verdict", ", ".join([point.kind.value, *notes])))

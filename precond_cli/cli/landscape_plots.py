@@ -1,6 +1,5 @@
 """Pictures of a loss and its critical points."""
 
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,14 +26,19 @@ _STYLES = {
 _GRID = 241
 _MAX_SPECTRA = 12
 _MAX_ARROWS = 60
+_MAX_TITLE = 70
+
+
+def title_of(loss: Loss) -> str:
+    text = " ".join(loss.text.split())
+    return printable(text if len(text) <= _MAX_TITLE else f"{text[:_MAX_TITLE]} …")
 
 
 def draw_result(
     figure: Figure, loss: Loss, result: CriticalPoints, ranges: Sequence[Range] | None
 ) -> None:
     """Without `ranges`, the view is the box that was searched, or the point's surroundings."""
-    title = printable(textwrap.shorten(loss.text, 70, placeholder=" …"))
-    axes = figure.add_subplot(title=title)
+    axes = figure.add_subplot(title=title_of(loss))
     points = [*result.points, *(point.nearby for point in result.points if point.nearby)]
     if len(loss.variables) > 2:
         if result.box is None:

@@ -64,6 +64,17 @@ Seed = Annotated[
 ]
 
 
+def _set_quiet_and_force(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        context.default_map = {"quiet": True, "force": True}
+
+
+# One-letter options match only whole here, so this pair of them needs a name of its own.
+QuietAndForce = Annotated[
+    bool, typer.Option("-qf", "-fq", hidden=True, is_eager=True, callback=_set_quiet_and_force)
+]
+
+
 def formula_among(context: typer.Context, words: Sequence[str] | None) -> str | None:
     """The one formula. Anything else that came as an argument is a mistake."""
     words = words or []
@@ -74,8 +85,6 @@ def formula_among(context: typer.Context, words: Sequence[str] | None) -> str | 
             known = [name for parameter in context.command.params for name in parameter.opts]
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"see `{context.command_path} --help`"
-            if re.fullmatch("-[fq]{2}", name):
-                hint = "write -f and -q apart here, because a formula may begin with a minus sign"
             raise InputError(f"no such option: {name}", hint=hint)
     if len(words) > 1:
         raise InputError(f"one formula is needed, not {len(words)}", hint="put it in quotes")

@@ -88,4 +88,8 @@ def _damped_step(F: Array, J: Array, damping: Array) -> Array:
     """(JᵀJ + μI)⁻¹JᵀF"""
     Jt = J.transpose(0, 2, 1)
     normal = Jt @ J + damping[:, None, None] * np.eye(J.shape[2])
-    return np.asarray(np.linalg.solve(normal, Jt @ F[:, :, None])[:, :, 0], dtype=float)
+    try:
+        step = np.linalg.solve(normal, Jt @ F[:, :, None])
+    except np.linalg.LinAlgError:  # With many equal rows, the damping is lost in rounding.
+        step = np.linalg.pinv(normal, hermitian=True) @ Jt @ F[:, :, None]
+    return np.asarray(step[:, :, 0], dtype=float)

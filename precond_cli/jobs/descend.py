@@ -1,0 +1,203 @@
+"""`descend`: a run for each combination of settings, and the file of their paths."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import groupby, product
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from precond_cli.backends.cpu import CPU
+from precond_cli.errors import InputError, concerning
+from precond_cli.fisher.settings import require_positive
+from precond_cli.fisher.stack import Stack
+from precond_cli.fisher.update import layer_update, with_ones
+from precond_cli.formats.atomic import check_target
+from precond_cli.formats.outputs import CONTAINERS, open_output, output_format
+from precond_cli.landscape.descent import Descent, Method, Outcome, Slope, Stop, updates_per_epoch
+from precond_cli.landscape.endpoints import random_start
+from precond_cli.landscape.floats import Array
+from precond_cli.landscape.loss import Loss, Rows
+from precond_cli.landscape.network import Network
+
+Advance = Callable[[float], None]  # Takes the share of the work that is done.
+
+DEFAULT_STEPS = 10_000
+MAX_STEPS = 10_000_000
+MAX_RUNS = 500
+_LARGEST_SIGNAL = 1e100  # The preconditioner squares these, and sums the squares.
+
+
+class Setting(NamedTuple):
+    alpha: float | None  # None for the plain gradient.
+    batch_size: int | None  # None for all the rows.
+    momentum: float
+    lr: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    alphas: Sequence[float | None]
+    batch_sizes: Sequence[int | None]
+    momenta: Sequence[float]
+    rates: Sequence[float]
+    seeds: range
+    steps: int | None
+    epochs: int | None
+    tolerance: float
+    escape: bool
+    best: bool
+
+    def __post_init__(self) -> None:
+        positive = {"--alpha": self.alphas, "--batch-size": self.batch_sizes, "--lr": self.rates}
+        for flag, values in positive.items():
+            for value in values:
+                require_positive(flag, value)
+        for flag, values in {"--momentum": self.momenta, "--tolerance": [self.tolerance]}.items():
+            for value in values:
+                if value is None or not 0 <= value < 1:
+                    raise InputError(f"{flag} must be at least 0 and under 1, not {value:g}")
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("--steps and --epochs cannot both be given")
+        if self.count > MAX_RUNS:
+            raise InputError(f"{self.count:,} runs are over the limit of {MAX_RUNS}")
+
+    @property
+    def count(self) -> int:
+        lists = self.alphas, self.batch_sizes, self.momenta, self.rates
+        return math.prod(map(len, lists)) * len(self.seeds)
+
+    @property
+    def settings(self) -> list[Setting]:
+        return [
+            Setting(*values)
+            for values in product(self.alphas, self.batch_sizes, self.momenta, self.rates)
+        ]
+
+    def method(self, setting: Setting, loss: Loss) -> Method:
+        if setting.batch_size and not loss.rows:
+            raise InputError("--batch-size needs --data, whose rows make the batches")
+        steps = DEFAULT_STEPS if self.steps is None else self.steps
+        if self.epochs is not None:
+            steps = self.epochs * updates_per_epoch(loss.rows, setting.batch_size)
+        if steps > MAX_STEPS:
+            raise InputError(f"{steps:,} steps are over the limit of {MAX_STEPS:,}")
+        return Method(
+            setting.lr, setting.momentum, setting.batch_size, steps, self.tolerance, self.escape
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    loss: Loss
+    setting: Setting
+    seed: int
+    outcome: Outcome
+
+    @cached_property
+    def points(self) -> Array:
+        return np.array(self.outcome.path.points)
+
+    @cached_property
+    def losses(self) -> Array:
+        """Along the path, over all the rows."""
+        return self.loss.values(self.points)
+
+    @property
+    def score(self) -> float:
+        """The final loss. A run that diverged counts as the worst."""
+        value = self.outcome.final.value
+        return math.inf if value is None or self.outcome.stopped is Stop.DIVERGED else value
+
+
+def by_setting(runs: Iterable[Run]) -> dict[Setting, list[Run]]:
+    groups: dict[Setting, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(run.setting, []).append(run)
+    return groups
+
+
+def run_all(loss: Loss, start: Array | None, plan: Plan, advance: Advance) -> Iterator[Run]:
+    runs = _every_run(loss, start, plan, advance)
+    if not plan.best:
+        yield from runs
+        return
+    for _, rivals in groupby(runs, key=lambda run: run.setting._replace(lr=0)):
+        yield from min(by_setting(rivals).values(), key=_standing)
+
+
+def _standing(runs: list[Run]) -> tuple[float, float]:
+    """Rates that reach the same loss, but for rounding, are told apart by their steps."""
+    score = float(f"{median(run.score for run in runs):.10g}")
+    return score, median(run.outcome.steps for run in runs)
+
+
+def _every_run(loss: Loss, start: Array | None, plan: Plan, advance: Advance) -> Iterator[Run]:
+    """Runs with the same seed share their random start, and their order of the rows."""
+    prepared = [(s, plan.method(s, loss), _slope(loss, s.alpha)) for s in plan.settings]
+
+    def report(done: int, most: int, step: int) -> None:
+        advance((done + step / most) / plan.count)
+
+    for done, ((setting, method, slope), seed) in enumerate(product(prepared, plan.seeds)):
+        starting, shuffling = np.random.default_rng(seed).spawn(2)
+        x = random_start(loss, starting) if start is None else start
+        descent = Descent(loss, slope, x, method, shuffling)
+        yield Run(loss, setting, seed, descent.run(partial(report, done, method.steps)))
+
+
+def _slope(loss: Loss, alpha: float | None) -> Slope:
+    if alpha is None:
+        return loss.value_and_gradient
+    if not isinstance(loss, Network):
+        raise InputError("--precondition needs --model: it works on a network's layers")
+    return partial(_preconditioned, loss, alpha)
+
+
+def _preconditioned(network: Network, alpha: float, x: Array, rows: Rows) -> tuple[float, Array]:
+    """Each layer's Δ over the number of rows, so that a rate means what it does for a gradient."""
+    value, layers = network.signals(x, rows)
+    if not all(abs(signal).max() < _LARGEST_SIGNAL for layer in layers for signal in layer):
+        return np.inf, x
+    deltas = []
+    with CPU.active(), concerning("--precondition"):
+        for inputs, derivatives in layers:
+            X, G = Stack.of(CPU, with_ones(CPU, inputs[None])), Stack.of(CPU, derivatives[None])
+            deltas.append(layer_update(X, G, alpha, lr=1 / len(inputs)).delta.ravel())
+    return value, np.concatenate(deltas)
+
+
+def checked_format(
+    path: str, requested: str | None, plan: Plan, *, force: bool, inputs: Sequence[str]
+) -> str:
+    """Refuse an output that could not be written, before any work."""
+    format = output_format(path, requested)
+    kept = plan.count // (len(plan.rates) if plan.best else 1)
+    if format not in CONTAINERS and kept > 1:
+        raise InputError(
+            f"{format} holds one path, not {kept}", where=path, hint="write .npz or .h5"
+        )
+    check_target(path, force=force, inputs=inputs)
+    return format
+
+
+def save(runs: Sequence[Run], path: str, format: str, *, force: bool) -> None:
+    with open_output(path, format, force=force) as output:
+        for number, run in enumerate(runs, 1):
+            group, loss = f"run{number}" if len(runs) > 1 else None, run.loss
+            output.put(group, "path" if output.is_container else "P", run.points)
+            fields = {
+                "step": run.outcome.path.steps,
+                "loss": run.losses,
+                "lr": run.setting.lr,
+                "momentum": run.setting.momentum,
+                "batch_size": min(run.setting.batch_size or loss.rows, loss.rows),
+                "alpha": run.setting.alpha or np.nan,
+                "seed": run.seed,
+            }
+            for name, values in fields.items():
+                output.put(group, name, np.asarray(values))
+        output.record_settings({"formula": loss.text, "variables": ",".join(loss.variables)})

@@ -1,0 +1,227 @@
+"""Gradient descent with momentum: m ← μm − ηg, θ ← θ + m."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from precond_cli.errors import InputError
+from precond_cli.landscape.endpoints import described, step_off
+from precond_cli.landscape.floats import Array
+from precond_cli.landscape.loss import ALL_ROWS, Loss, Rows
+from precond_cli.landscape.point import Kind, Point
+
+# From a point and some rows of the data, to their loss and the g of the update.
+Slope = Callable[[Array, Rows], tuple[float, Array]]
+
+_RUNAWAY = 1e12  # Times the size of the start.
+_ROUNDING = 1e-15
+_ARRIVED = 1e-6  # A run that stalls this close to a critical point has reached it.
+_VANISHED = "the gradient vanished"
+_MAX_ESCAPES = 100
+_MAX_KEPT = 20_000
+_MAX_KEPT_ROWS = 10**8  # The loss along the path takes all the rows at each point that is kept.
+
+
+class Stop(StrEnum):
+    CONVERGED = "converged"
+    SADDLE = "saddle"
+    MAXIMUM = "maximum"
+    STALLED = "stalled"
+    OUT_OF_STEPS = "out-of-steps"
+    DIVERGED = "diverged"
+
+
+_STOP_AT = {
+    Kind.MINIMUM: Stop.CONVERGED,
+    Kind.UNDECIDED: Stop.CONVERGED,
+    Kind.SADDLE: Stop.SADDLE,
+    Kind.MAXIMUM: Stop.MAXIMUM,
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    lr: float
+    momentum: float
+    batch_size: int | None  # None for all the rows.
+    steps: int
+    tolerance: float
+    escape: bool
+
+
+class Departure(NamedTuple):
+    """An escape: the number of steps before it, and the point that it left."""
+
+    step: int
+    point: Point
+
+
+class Path:
+    """Every point of a short run, and evenly spaced ones of a long run."""
+
+    def __init__(self, start: Array, most: int) -> None:
+        self.steps, self.points = [0], [start]
+        self._most, self._stride = most, 1
+
+    def add(self, step: int, x: Array) -> None:
+        """The latest point is always kept, so that the path ends where the run does."""
+        if self.steps[-1] % self._stride:
+            del self.steps[-1], self.points[-1]
+        elif len(self.steps) > self._most and self.steps[-1] % (2 * self._stride) == 0:
+            self._stride *= 2
+            self.steps, self.points = self.steps[::2], self.points[::2]
+        self.steps.append(step)
+        self.points.append(x)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    stopped: Stop
+    reason: str
+    final: Point  # The critical point that the run converged to, or else where it ended.
+    path: Path
+    escapes: list[Departure]
+    updates_per_epoch: int
+    seconds: float  # In the updates alone.
+
+    @property
+    def steps(self) -> int:
+        return self.path.steps[-1]
+
+    @property
+    def epochs(self) -> float:
+        return self.steps / self.updates_per_epoch
+
+    @property
+    def seconds_per_epoch(self) -> float | None:
+        return self.seconds / self.epochs if self.steps else None
+
+    @property
+    def sharpness(self) -> float | None:
+        """The Hessian's largest eigenvalue."""
+        return next(iter(self.final.eigenvalues), None)
+
+
+def updates_per_epoch(rows: int, batch_size: int | None) -> int:
+    return math.ceil(rows / batch_size) if batch_size else 1
+
+
+def minibatches(rows: int, size: int | None, rng: np.random.Generator) -> Iterator[Rows]:
+    """Without end. Each epoch has every row once, in a new order; its last batch may be short."""
+    while size is None or size >= rows:
+        yield ALL_ROWS
+    while True:
+        order = rng.permutation(rows)
+        yield from (order[first : first + size] for first in range(0, rows, size))
+
+
+def _lost_in_rounding(move: Array, x: Array) -> bool:
+    """A variable on its way to zero would move for ever, so it is judged by the largest."""
+    size = abs(x)
+    return bool((move <= _ROUNDING * np.maximum(size, size.max() / 1000)).all())
+
+
+class Descent:
+    def __init__(
+        self, loss: Loss, slope: Slope, start: Array, method: Method, rng: np.random.Generator
+    ) -> None:
+        if not np.isfinite(loss.values(start[None])[0]):
+            raise InputError("the loss is undefined, or far too large, at the start")
+        self.loss, self.slope, self.method = loss, slope, method
+        self.batches = minibatches(loss.rows, method.batch_size, rng)
+        self.batch = next(self.batches)
+        self.per_epoch = updates_per_epoch(loss.rows, method.batch_size)
+        self.path = Path(start, min(_MAX_KEPT, max(200, _MAX_KEPT_ROWS // (loss.rows or 1))))
+        self.escapes: list[Departure] = []
+        self.bound = _RUNAWAY * max(1, abs(start).max())
+        self.step, self.seconds = 0, 0.0
+        self._begin_at(start)
+
+    def _begin_at(self, x: Array) -> None:
+        self.x, self.velocity = x, np.zeros_like(x)
+        self.tolerance, self.steepest = self.method.tolerance, 0.0
+
+    @np.errstate(all="ignore")
+    def run(self, on_step: Callable[[int], None] = lambda step: None) -> Outcome:
+        while True:
+            began = time.perf_counter()
+            stopped, reason = self._advance(on_step)
+            self.seconds += time.perf_counter() - began
+            point = described(self.loss, self.x)
+            if stopped in (Stop.CONVERGED, Stop.STALLED):
+                point = self._resting_place(point, stopped)
+                if point.kind is Kind.NOT_CRITICAL and stopped is Stop.CONVERGED:
+                    self.tolerance *= min(self.tolerance, 1e-3)  # It was only a plateau.
+                    continue
+                stopped, reason = self._explain(point, reason)
+                if stopped in (Stop.SADDLE, Stop.MAXIMUM) and self._escape(point):
+                    continue
+            return Outcome(
+                stopped, reason, point, self.path, self.escapes, self.per_epoch, self.seconds
+            )
+
+    def _advance(self, on_step: Callable[[int], None]) -> tuple[Stop, str]:
+        """Update until there may be a reason to stop.
+
+        Small batches can leave a point where only their mean gradient vanishes, so rest must
+        last for a whole epoch.
+        """
+        lr, momentum = self.method.lr, self.method.momentum
+        calm = still = 0
+        while True:
+            value, g = self.slope(self.x, self.batch)
+            if not math.isfinite(value):
+                cause = "left the loss's domain" if math.isnan(value) else "made the loss overflow"
+                return Stop.DIVERGED, f"the last step {cause}"
+            steepness = float(abs(g).max())
+            if not math.isfinite(steepness):
+                return Stop.STALLED, "the gradient is not finite here"
+            carried = momentum * self.velocity
+            velocity = carried - lr * g
+            self.steepest = max(self.steepest, steepness)
+            push = max(steepness, abs(carried).max() / lr)
+            calm = calm + 1 if push < self.tolerance * min(1, self.steepest) else 0
+            still = still + 1 if _lost_in_rounding(lr * abs(g) + abs(carried), self.x) else 0
+            if calm >= self.per_epoch:
+                return Stop.CONVERGED, _VANISHED
+            if still >= self.per_epoch:
+                return Stop.STALLED, "the steps are too small to move the point"
+            if self.step >= self.method.steps:
+                return Stop.OUT_OF_STEPS, "it had not come to rest"
+            if not abs(self.x + velocity).max() <= self.bound:
+                return Stop.DIVERGED, f"the next step would take a variable past ±{self.bound:.3g}"
+            self.x, self.velocity = self.x + velocity, velocity
+            self._count_step()
+            on_step(self.step)
+
+    def _count_step(self) -> None:
+        self.step, self.batch = self.step + 1, next(self.batches)
+        self.path.add(self.step, self.x)
+
+    def _resting_place(self, point: Point, stopped: Stop) -> Point:
+        if point.nearby is None:
+            return point
+        gap = abs(self.x - np.array(point.nearby.at)).max()
+        arrived = stopped is Stop.CONVERGED or gap <= _ARRIVED * abs(self.x).max()
+        return point.nearby if arrived else point
+
+    def _explain(self, point: Point, reason: str) -> tuple[Stop, str]:
+        if point.kind in _STOP_AT:
+            return _STOP_AT[point.kind], _VANISHED
+        at_kink = point.kind is Kind.NOT_DIFFERENTIABLE
+        return Stop.STALLED, "the loss has a kink here" if at_kink else reason
+
+    def _escape(self, point: Point) -> bool:
+        spent = self.step >= self.method.steps or len(self.escapes) >= _MAX_ESCAPES
+        lower = step_off(self.loss, point) if self.method.escape and not spent else None
+        if lower is None:
+            return False
+        self.escapes.append(Departure(self.step, point))
+        self._begin_at(lower)
+        self._count_step()
+        return True
