@@ -59,6 +59,15 @@ class Backend(ABC):
     def leaf_inverse_factor(self, A: Array, W: Array) -> None:
         """W = inv(cholesky(A)), from A's lower triangle. A failure shows as NaN or infinity."""
 
+    def eigenvalues(self, K: Array) -> Array:
+        """Rising, from K's lower triangle."""
+        return self.xp.linalg.eigvalsh(K, UPLO="L")
+
+    def eigenpairs(self, K: Array) -> tuple[Array, Array]:
+        """The eigenvalues, and the eigenvectors as columns."""
+        values, vectors = self.xp.linalg.eigh(K, UPLO="L")
+        return values, vectors
+
     @abstractmethod
     def row_dots(self, R: Array, Y: Array) -> Array:
         """r·r, r·y and y·y for each row, stacked, in float64."""

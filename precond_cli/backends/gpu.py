@@ -23,6 +23,7 @@ _SIGN_POINTERS = {
     size: {sign: signs[sign:].ctypes.data for sign in (0, 1, -1)} for size, signs in _SIGNS.items()
 }
 _THREADS = 256
+_JACOBI_SIZE = 128  # CuPy gives any stack to batched Jacobi, which is meant for small matrices.
 _FAILURES = (
     cupy.cuda.memory.OutOfMemoryError,
     cupy.cuda.runtime.CUDARuntimeError,
@@ -133,6 +134,17 @@ class Gpu(Backend):
         kernel = _kernel(self._index, "leaf_inverse_factor", C_TYPES[A.itemsize], side, tile)
         strides = A.strides[1] // A.itemsize, A.strides[0] // A.itemsize
         kernel((count,), (side * side,), (A, W, np.int32(n), *strides))
+
+    def eigenvalues(self, K: Array) -> Array:
+        if K.shape[-1] <= _JACOBI_SIZE:
+            return super().eigenvalues(K)
+        return cupy.stack(list(map(super().eigenvalues, K)))
+
+    def eigenpairs(self, K: Array) -> tuple[Array, Array]:
+        if K.shape[-1] <= _JACOBI_SIZE:
+            return super().eigenpairs(K)
+        values, vectors = zip(*map(super().eigenpairs, K), strict=True)
+        return cupy.stack(values), cupy.stack(vectors)
 
     def row_dots(self, R: Array, Y: Array) -> Array:
         count, n, cols = R.shape

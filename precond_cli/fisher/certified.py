@@ -146,7 +146,7 @@ class _Certifier:
 
     @cached_property
     def _least_eigenvalue(self) -> Array:
-        return self.xp.linalg.eigvalsh(self.K)[:, :1] - 64 * ROUNDING * self.trace
+        return self.R.be.eigenvalues(self.K)[:, :1] - 64 * ROUNDING * self.trace
 
     def _certain_rows(self, i: int, rows: Rows, r: Array, floor: Array, through_K: bool) -> Array:
         """u_n, refined and certified, or else solved directly."""

@@ -8,6 +8,8 @@ import numpy as np
 from precond_cli.backends.base import Array, Backend
 from precond_cli.fisher.stack import Rows, Stack
 
+SUMMED_AT_ONCE = 512  # BLAS adds up longer sums in blocks.
+
 
 def diagonal(A: Array) -> Array:
     """A writable view of the diagonals of a stack in C order."""
@@ -52,8 +54,8 @@ class Inverse(ABC):
         return 1 / (1 - leverage)
 
     @abstractmethod
-    def error(self, rows: slice, rr: Array, yy: Array, beta: Array) -> Array:
-        """An estimate of each row's relative error, given r·r, y·y and β."""
+    def error(self, rows: slice, dots: Array, beta: Array) -> Array:
+        """An estimate of each row's relative error, given its `row_dots` and β."""
 
     @abstractmethod
     def solve(self, i: int, rows: Rows, V: Array) -> Array:
@@ -85,15 +87,22 @@ class CholeskyInverse(Inverse):
         weighted = self.S * be.xp.sqrt(self._squares)[:, None]
         return be.row_dots(weighted, weighted)[0]
 
-    def error(self, rows: slice, rr: Array, yy: Array, beta: Array) -> Array:
-        # A change E in K changes Y by S E Y, or by Y E S. Roundings add up as a root of squares.
-        xp = self.R.be.xp
-        if self.R.is_wide:
-            spread = 1 + (rr * yy).sum(axis=1, keepdims=True)
-            of_y = xp.sqrt(self._reach / xp.maximum(yy, np.finfo(float).tiny) * spread)
-            return self.rounding * (1 + of_y + self._reach / diagonal(self.S))
-        of_y = xp.sqrt(self._reach.sum(axis=1) * self._squares.max(axis=1))[:, None]
-        return self.rounding * (1 + of_y) * beta  # 1 − h cancels by the factor β.
+    def error(self, rows: slice, dots: Array, beta: Array) -> Array:
+        # A change E in K changes Y by S E Y, or by Y E S. And where the product with S cancels,
+        # its long sums round at the size of their terms. Roundings add up as a root of squares.
+        xp, S_nn = self.R.be.xp, diagonal(self.S)
+        rr, ry, yy = dots
+        size = xp.sqrt(yy) + np.finfo(float).tiny
+        in_sums = max(self.S.shape[-1], min(max(self.R.shape[1:]), SUMMED_AT_ONCE)) ** 0.5
+        if not self.R.is_wide:
+            from_K = xp.sqrt(self._reach.sum(axis=1) * self._squares.max(axis=1))[:, None]
+            cancellation = S_nn.max(axis=1, keepdims=True) * xp.sqrt(rr) / size
+            return self.rounding * ((1 + from_K) * beta + in_sums * cancellation)  # 1 − h cancels.
+        cancellation = xp.sqrt(self._reach) / size
+        of_y = cancellation * (xp.sqrt((rr * yy).sum(axis=1, keepdims=True)) + in_sums)
+        # A small γ comes from r·y, which cancels if y is nearly at right angles to r.
+        slant = xp.where((beta > 2) | (rr == 0), 1, xp.sqrt(rr) * size / abs(ry))
+        return self.rounding * (of_y * slant + in_sums * self._reach / S_nn)
 
     def solve(self, i: int, rows: Rows, V: Array) -> Array:
         return (V @ self._W[i].T) @ self._W[i]
@@ -104,7 +113,7 @@ class CholeskyInverse(Inverse):
 
 def spectrum(be: Backend, K: Array) -> tuple[Array, Array]:
     """K's eigenvalues, rising, and its eigenvectors as columns."""
-    values, vectors = be.xp.linalg.eigh(K, UPLO="L")
+    values, vectors = be.eigenpairs(K)
     return be.xp.maximum(values, 0), be.convert(vectors, np.float64)
 
 
@@ -128,12 +137,13 @@ class SpectralInverse(Inverse):
             return self.R.be.matmul(self.S, X)
         return self._divide(self.R.be.matmul(X, self._V), rows)
 
-    def error(self, rows: slice, rr: Array, yy: Array, beta: Array) -> Array:
+    def error(self, rows: slice, dots: Array, beta: Array) -> Array:
         # The decomposition errs by ε‖K‖ in every entry, however small the row.
         xp, largest = self.R.be.xp, self._e[:, -1:]
         of_y = self.rounding * (1 + largest / (self._e[:, :1] + self.mu_of(rows)))
         if not self.R.is_wide:
             return of_y * beta
+        rr, _, yy = dots
         smallest = xp.maximum(yy, np.finfo(float).tiny)
         return xp.where(rr == 0, 0, of_y * xp.sqrt(yy.mean(axis=1, keepdims=True) / smallest))
 

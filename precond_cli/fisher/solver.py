@@ -19,7 +19,7 @@ from precond_cli.fisher.stack import Panel, Rows, Stack
 # A row is in doubt when `Inverse.error` exceeds this. The promises are 1e-6 and 1e-4, and the
 # margins cover what the estimate misses.
 DOUBT_IN_DOUBLE = 1e-8
-DOUBT_IN_SINGLE = 1e-5
+DOUBT_IN_SINGLE = 2e-5
 SINGLE_RANGE = 1e-12, 1e12  # For t and μ, so that no float32 square overflows or underflows.
 
 
@@ -54,7 +54,7 @@ class Solution:
         if settings.eigs or settings.per_row_lambda:
             self._check_trace()  # The eigensolvers must not see a NaN.
         if settings.eigs:
-            rising = xp.maximum(xp.linalg.eigvalsh(K, UPLO="L"), 0)
+            rising = xp.maximum(be.eigenvalues(K), 0)
             self.eigenvalues = rising[:, ::-1] / (R.N - 1) + self._as_lambda(self._mu)
             if R.counts is not None:  # Each row of padding added an eigenvalue λ.
                 self.eigenvalues[be.to_device(np.arange(len(K[0])) >= R.counts[:, None])] = np.nan
@@ -106,6 +106,8 @@ class Solution:
         R = self.R
         self._check_range(np.finfo(np.dtype(dtype)))
         rr, leverage, _ = self._dots
+        if R.is_wide:  # A large row's y is nearly at right angles to it, so r·y cancels.
+            leverage = R.be.xp.where(self._beta > 2, 1 - 1 / self._beta, leverage)
         lam = self._as_lambda(self.inverse.mu)
         return Diagnostics(
             gamma=leverage * (R.N - 1),
@@ -134,12 +136,12 @@ class Solution:
     def _settle(self, rows: slice) -> list[_Redone]:
         """Find β for these rows, whose dot products are known, and redo the rows in doubt."""
         R, xp = self.R, self.R.be.xp
-        rr, leverage, yy = self._dots[..., rows]
+        leverage = self._dots[1, :, rows]
         beta = self._beta[:, rows] = self.inverse.beta(leverage)
         sound = xp.minimum(leverage, beta) >= 0  # Kaldi's checks, which a NaN fails too.
         if not self._is_safe_whatever_the_data():
             limit = DOUBT_IN_DOUBLE if R.dtype == np.float64 else DOUBT_IN_SINGLE
-            sound &= self.inverse.error(rows, rr, yy, beta) <= limit
+            sound &= self.inverse.error(rows, self._dots[..., rows], beta) <= limit
         all_sound = sound.all()
         self._check_trace()  # The first wait for the device: everything above is already queued.
         if len(self._unchanged):

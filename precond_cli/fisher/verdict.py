@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from precond_cli.errors import InputError
 from precond_cli.fisher.certified import compare_certified
-from precond_cli.fisher.comparison import compare_directly
+from precond_cli.fisher.comparison import Comparison, compare_directly
 from precond_cli.fisher.settings import Settings, require_positive
 from precond_cli.fisher.solver import Solution
 from precond_cli.fisher.stack import Stack
@@ -67,16 +67,8 @@ def judge(
     """Check P, or without one the P of `own_dtype` that we compute, and any stored γ and β."""
     settings = replace(settings, precision="double", eigs=False)
     checked = np.ones(R.shape[:2], bool) if checked is None else checked
-    rtol, is_direct = standard.tolerance, standard.method == "direct"
-    solution = None if is_direct and P else Solution(R, settings)
-    if P is None:
-        assert solution
-        P = _own_result(solution, own_dtype)
-    if solution and not is_direct:
-        comparison = compare_certified(solution, P, standard.rounding, rtol)
-    else:
-        comparison = compare_directly(R, P, settings, standard.rounding, checked)
-    errors = comparison.errors()
+    comparison = _compare(R, P, settings, standard, checked, own_dtype)
+    errors, rtol = comparison.errors(), standard.tolerance
     faults = {"error": ~(errors <= rtol), "sign": comparison.backwards}
     for name, values in (stored or {}).items():
         # By Sherman–Morrison, β = 1 + r·u.
@@ -85,6 +77,22 @@ def judge(
             expected = comparison.ru / expected * (R.real_rows[:, None] - 1).astype(expected.dtype)
         faults[name] = ~(abs(values - expected) <= rtol * abs(expected) + 1e-30)
     return Verdict(errors, checked, {name: rows & checked for name, rows in faults.items()})
+
+
+def _compare(
+    R: Stack,
+    P: Stack | None,
+    settings: Settings,
+    standard: Standard,
+    checked: NDArray[np.bool_],
+    own_dtype: DTypeLike,
+) -> Comparison:
+    if standard.method == "direct":
+        P = P or _own_result(Solution(R, settings), own_dtype)
+        return compare_directly(R, P, settings, standard.rounding, checked)
+    solution = Solution(R, settings)
+    P = P or _own_result(solution, own_dtype)
+    return compare_certified(solution, P, standard.rounding, standard.tolerance)
 
 
 def _own_result(solution: Solution, dtype: DTypeLike) -> Stack:

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 SHARE_OF_ALLOCATION = 0.6  # The rest is for Python, libraries and the files' dirty pages.
 GPU_READERS = 4
+GPU_EIGEN_SIZE = 1024
 WORTH_A_THREAD = 1e7  # Operations. Less than this is mostly Python, which threads cannot share.
 CACHE_FRIENDLY_BYTES = 64 << 20
 
@@ -40,6 +41,7 @@ class Appetite(NamedTuple):
     grams: int
     columns: int
     passes: int = 1  # Its arithmetic, as a multiple of the preconditioner's.
+    decomposes: bool = False
 
 
 class Plan(NamedTuple):
@@ -116,12 +118,13 @@ class Engine:
     def plan(self, array: StoredArray, layout: Layout, appetite: Appetite) -> Plan:
         N, D, count = layout.batch, layout.cols, layout.count
         n, settings = min(N, D), layout.settings
-        decomposes = settings.eigs or settings.per_row_lambda
+        decomposes = settings.eigs or settings.per_row_lambda or appetite.decomposes
         flops = appetite.passes * (N * D * (3 * n + 100) + n**3 * (10 if decomposes else 2))
         matrix_bytes = N * D * array.dtype.itemsize
-        be = self.devices.pick(
-            flops * count, flops_ahead=flops * max(0, self.bytes_ahead / matrix_bytes - count)
-        )
+        # A GPU decomposes one matrix at a time, and a small one no faster than the CPU does.
+        offered = 0 if decomposes and n < GPU_EIGEN_SIZE else flops
+        ahead = max(0, self.bytes_ahead / matrix_bytes - count)
+        be = self.devices.pick(offered * count, flops_ahead=offered * ahead)
         memory = be.usable_memory(self.memory)
         gram_bytes = 8 * n * n * (appetite.grams + 3 * decomposes)
         per_value = appetite.per_value + 3 * array.dtype.itemsize

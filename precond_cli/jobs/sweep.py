@@ -40,7 +40,7 @@ def sweep_file(
     def work(piece: Piece) -> list[Swept]:
         return engine.compute(piece, partial(_sweep, piece, alphas))
 
-    appetite = Appetite(per_value=24, grams=7, columns=6 * len(alphas), passes=2)
+    appetite = Appetite(per_value=24, grams=4, columns=6 * len(alphas), decomposes=True)
     mask = Mask.load(reading.mask, engine.warn)
     with ExitStack() as cleanup, engine.limiting_blas():
         pieces = engine.pieces_of([address], reading, mask, appetite, cleanup)

@@ -139,6 +139,18 @@ def test_single_precision_on_real_dumps(run, path, alpha):
     assert worst_error(found.P, solved_dump(path, alpha)) < 1e-4
 
 
+@pytest.mark.parametrize("shape", [(260, 200), (530, 740), (18, 254), (3, 190), (890, 54)])
+def test_single_precision_where_roundings_do_not_average_out(run, shape):
+    """Nearly equal terms round the same way, and a huge row makes r·y cancel."""
+    near_constant = gaussian(*shape) + 3000
+    with_outlier = near_constant * np.where(np.arange(shape[0]) == 1, 40, 1)[:, None]
+    stack = np.array([near_constant, with_outlier, 0.7 * np.sign(near_constant - 2997)], np.float32)
+    for alpha in (4, 0.1):
+        single, double = run(stack, alpha, precision="single"), run(stack.astype(float), alpha)
+        assert worst_error(single.P, double.P) < 1e-4
+        np.testing.assert_allclose(single.gamma, double.gamma, rtol=1e-4)
+
+
 def test_single_precision_is_used_where_it_is_safe(run):
     R = gaussian(64, 200)
     assert 2e-7 < worst_error(run(R, precision="single").P, leave_one_out(R)) < 1e-5
