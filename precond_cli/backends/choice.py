@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 GPU_START_SECONDS = 1.0
 GPU_CALL_SECONDS = 0.002  # The launches and transfers of one block, however small.
 CPU_FLOPS_PER_THREAD = 3e10
+FILE_BYTES_PER_SECOND = 3e9
 
 _opening = threading.Lock()
 
@@ -37,14 +38,15 @@ class Devices:
         self._may_choose_gpu = request == "auto"
         self._seconds_so_far = 0.0
 
-    def pick(self, flops: float, *, flops_ahead: float = 0) -> Backend:
-        """The device for work of this size, when more of the same is known to follow."""
+    def pick(self, flops: float, stored_bytes: int = 0, *, times: float = 1) -> Backend:
+        """The device for work of this size, in a run that seems to hold it so many times."""
         if self._required:
             return self._required
-        seconds = flops / self._cpu_flops
+        # Reading and writing go on meanwhile, so a GPU saves only the time beyond theirs.
+        seconds = max(0, flops / self._cpu_flops - stored_bytes / FILE_BYTES_PER_SECOND)
         # Counting past work too lets a long stream of unknown length move to the GPU.
         self._seconds_so_far += seconds
-        repays_start = self._seconds_so_far + flops_ahead / self._cpu_flops > GPU_START_SECONDS
+        repays_start = max(self._seconds_so_far, seconds * times) > GPU_START_SECONDS
         if not (self._may_choose_gpu and repays_start and seconds > GPU_CALL_SECONDS):
             return CPU
         self._seconds_so_far += GPU_START_SECONDS  # Once started, it stays worth using.

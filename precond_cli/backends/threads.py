@@ -1,8 +1,8 @@
 """Work spread over threads, with results in order and a bound on what is in flight."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,6 +12,10 @@ Result = TypeVar("Result")
 # Beyond one per worker: an item being fetched, one waiting, and one being consumed.
 EXTRA_IN_FLIGHT = 3
 
+_changing_limits = threading.Lock()
+_limits: list[int] = []
+_originals: list[Any] = []
+
 
 @cache
 def _blas() -> Any:
@@ -20,15 +24,30 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-def blas_threads(count: int) -> AbstractContextManager[object]:
-    """Set the size of BLAS's pool, for the whole process. It ignores cgroups and Slurm."""
-    limits: AbstractContextManager[object] = _blas().limit(limits=count)
-    return limits
+@contextmanager
+def blas_threads(count: int) -> Iterator[None]:
+    """Limit BLAS's pool, which ignores cgroups and Slurm.
+
+    The pool is the whole process's, so the least of the limits that any threads hold applies.
+    """
+    with _changing_limits:
+        _limits.append(count)
+        _originals.append(_blas().limit(limits=min(_limits)))
+        del _originals[1:]
+    try:
+        yield
+    finally:
+        with _changing_limits:
+            _limits.remove(count)
+            if _limits:
+                _blas().limit(limits=min(_limits))
+            else:
+                _originals.pop().restore_original_limits()
 
 
 def ordered_map(
     work: Callable[[Item], Result], items: Iterable[Item], workers: int
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Like `map`, on `workers` threads with one BLAS thread each, or in this thread if 0.
 
     The items are drawn in a thread of their own, so that a result is delivered as soon as it is

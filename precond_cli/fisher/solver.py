@@ -21,6 +21,7 @@ from precond_cli.fisher.stack import Panel, Rows, Stack
 DOUBT_IN_DOUBLE = 1e-8
 DOUBT_IN_SINGLE = 2e-5
 SINGLE_RANGE = 1e-12, 1e12  # For t and μ, so that no float32 square overflows or underflows.
+SINGLE_LENGTH = 1 << 16  # A longer float32 sum of equal terms drifts towards 1e-4 by itself.
 
 
 @dataclass(frozen=True)
@@ -245,10 +246,14 @@ class _OutOfSingleRange(Exception):
     pass
 
 
+def tries_single(settings: Settings, longer_side: int) -> bool:
+    needs_spectrum = settings.eigs or settings.per_row_lambda
+    return settings.precision == "single" and longer_side <= SINGLE_LENGTH and not needs_spectrum
+
+
 def solve(R: Stack, settings: Settings) -> Solution:
     """Single precision is tried only where it can be checked before anything is written."""
-    needs_spectrum = settings.eigs or settings.per_row_lambda
-    if settings.precision == "single" and R.is_whole and not needs_spectrum:
+    if tries_single(settings, max(R.shape[1:])) and R.is_whole:
         with suppress(_OutOfSingleRange):
             return Solution(replace(R, dtype=np.float32), settings)
     return Solution(R, settings)

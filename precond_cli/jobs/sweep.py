@@ -1,16 +1,17 @@
 """`sweep` over a file."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 from precond_cli.backends.base import Backend
 from precond_cli.fisher.settings import Settings
 from precond_cli.fisher.sweep import sweep
-from precond_cli.jobs.engine import Appetite, Engine, Piece
+from precond_cli.jobs.engine import Engine, Piece
 from precond_cli.jobs.masks import Mask
 from precond_cli.jobs.minibatches import Layout
+from precond_cli.jobs.plan import Appetite
 from precond_cli.jobs.summary import spread
 
 
@@ -43,8 +44,8 @@ def sweep_file(
     appetite = Appetite(per_value=24, grams=4, columns=6 * len(alphas), decomposes=True)
     mask = Mask.load(reading.mask, engine.warn)
     with ExitStack() as cleanup, engine.limiting_blas():
-        pieces = engine.pieces_of([address], reading, mask, appetite, cleanup)
-        for swept in cleanup.enter_context(closing(engine.map(work, pieces))):
+        pieces = engine.pieces_of(address, reading, mask, appetite, cleanup)
+        for _, swept in engine.map(work, pieces, cleanup):
             yield from swept
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,10 +18,11 @@ from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.verdict import Standard, Verdict, judge
 from precond_cli.formats.base import StoredArray
 from precond_cli.formats.inputs import open_arrays, split_address
-from precond_cli.jobs.engine import Appetite, Engine, Piece
+from precond_cli.jobs.engine import Engine, Piece
 from precond_cli.jobs.masks import Mask
 from precond_cli.jobs.minibatches import Layout
 from precond_cli.jobs.pairing import Partner, Partners
+from precond_cli.jobs.plan import Appetite
 from precond_cli.jobs.provenance import from_record
 from precond_cli.jobs.runs import read_run
 from precond_cli.jobs.summary import spread
@@ -74,11 +75,10 @@ def verify_files(request: Request, engine: Engine) -> Iterator[Finding]:
     explained = 0
     with ExitStack() as cleanup, engine.limiting_blas():
 
-        def work(piece: Piece) -> tuple[Piece, list[Finding]]:
-            return piece, engine.compute(piece, partial(_judge, request, piece))
+        def work(piece: Piece) -> list[Finding]:
+            return engine.compute(piece, partial(_judge, request, piece))
 
-        pieces = _pieces(request, engine, cleanup)
-        for piece, findings in cleanup.enter_context(closing(engine.map(work, pieces))):
+        for piece, findings in engine.map(work, _pieces(request, engine, cleanup), cleanup):
             for finding in findings:
                 if finding.faults.get("error") and request.P and explained < MOST_EXPLAINED:
                     explained += 1
@@ -91,7 +91,7 @@ def _pieces(request: Request, engine: Engine, cleanup: ExitStack) -> Iterator[Pi
     given_mask = Mask.load(request.given.get("mask"), engine.warn)
     if request.P is None:
         settings = Settings(**request.given)
-        yield from engine.pieces_of([request.R], settings, given_mask, APPETITE, cleanup)
+        yield from engine.pieces_of(request.R, settings, given_mask, APPETITE, cleanup)
         return
     inputs = cleanup.enter_context(open_arrays(request.R, warn=engine.warn))
     results = cleanup.enter_context(open_arrays(request.P, min_dims=0, warn=lambda skipped: None))
@@ -103,7 +103,7 @@ def _pieces(request: Request, engine: Engine, cleanup: ExitStack) -> Iterator[Pi
         layout = Layout.of(R, _settings(request.given, partner.P, engine))
         _require_matching_shapes(layout, partner)
         mask = given_mask or _recorded_mask(layout, partner)
-        for piece in engine.pieces([R, partner.P], layout, mask, APPETITE, cleanup):
+        for piece in engine.pieces([R, partner.P], layout, mask, APPETITE):
             piece.beside = partner.beside
             yield piece
     if split_address(request.R)[1] is None:  # With chosen inputs, the other results are no fault.

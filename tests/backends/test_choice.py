@@ -47,8 +47,9 @@ def test_auto_weighs_the_work_against_the_start(install):
     gpu = install(StandIn())
     assert choice.Devices("auto", 4, print).pick(1e9) is CPU
     assert choice.Devices("auto", 4, print).pick(LARGE) is gpu
-    assert choice.Devices("auto", 4, print).pick(1e9, flops_ahead=LARGE) is gpu
-    assert choice.Devices("auto", 4, print).pick(1e5, flops_ahead=LARGE) is CPU
+    assert choice.Devices("auto", 4, print).pick(1e9, times=1e4) is gpu
+    assert choice.Devices("auto", 4, print).pick(LARGE, stored_bytes=LARGE) is CPU
+    assert choice.Devices("auto", 4, print).pick(1e5, times=1e8) is CPU
     assert choice.Devices("cpu", 4, print).pick(LARGE) is CPU
     assert choice.Devices("cuda", 4, print).pick(1) is gpu
 
@@ -78,7 +79,7 @@ def test_auto_says_once_why_the_gpu_is_unusable(monkeypatch):
 def test_a_gpu_that_fails_midway(install, monkeypatch, tmp_path, capsys, shape):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(choice, "GPU_START_SECONDS", 0)
-    monkeypatch.setattr(choice, "GPU_CALL_SECONDS", 0)
+    monkeypatch.setattr(choice, "CPU_FLOPS_PER_THREAD", 1)
     R = gaussian(*shape)
     np.save("R.npy", R)
     command = ["precondition", "R.npy", "-o", "P.npz", "--max-memory", "8M", "--json"]
@@ -95,6 +96,15 @@ def test_a_gpu_that_fails_midway(install, monkeypatch, tmp_path, capsys, shape):
     for i in (0, -1):
         expected = leave_one_out(R.reshape(P.shape)[i], rows=[0, shape[-2] - 1])
         assert worst_error(P[i, [0, -1]], expected) < 1e-7
+
+
+def test_a_gpu_too_small_for_the_gram_matrix(install, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(choice, "CPU_FLOPS_PER_THREAD", 1)
+    install(StandIn()).usable_memory = lambda limit: 1000
+    np.save("R.npy", gaussian(50, 40))
+    assert app.run(["precondition", "R.npy"]) == 0
+    assert "using the CPU: the 40×40 Gram matrix" in capsys.readouterr().err
 
 
 def test_cuda_never_falls_back(precond):

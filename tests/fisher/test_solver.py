@@ -139,7 +139,9 @@ def test_single_precision_on_real_dumps(run, path, alpha):
     assert worst_error(found.P, solved_dump(path, alpha)) < 1e-4
 
 
-@pytest.mark.parametrize("shape", [(260, 200), (530, 740), (18, 254), (3, 190), (890, 54)])
+@pytest.mark.parametrize(
+    "shape", [(260, 200), (530, 740), (18, 254), (3, 190), (890, 54), (4, 3000000)]
+)
 def test_single_precision_where_roundings_do_not_average_out(run, shape):
     """Nearly equal terms round the same way, and a huge row makes r·y cancel."""
     near_constant = gaussian(*shape) + 3000

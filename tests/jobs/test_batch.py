@@ -56,6 +56,12 @@ def test_collisions_and_existing_outputs_are_refused_up_front(precond):
     precond("precondition", *paths, "--out-dir", "in", "--format", "npy", "--force", code=2)
 
 
+def test_a_stream_of_more_files_than_may_be_open(precond):
+    make_inputs(100)
+    done = precond.shell("ulimit -n 40; precond precondition in/*.npy -o - > all.npy")
+    assert "100 arrays" in done.stderr, done.stderr
+
+
 def test_keep_going(precond):
     paths = make_inputs(6)
     np.save(paths[1], np.full((3, 3), np.nan))
