@@ -102,3 +102,9 @@ def _arguments(mode, value):
 def flags(alpha=None, lam=None, rescale=False, per_row_lambda=False):
     chosen = ["--alpha", alpha] if lam is None else ["--lambda", lam]
     return chosen + ["--rescale"] * rescale + ["--per-row-lambda"] * per_row_lambda
+
+
+def solve_in_row_span(R, alpha, rows=None):
+    """`leave_one_out` for a wide R, rotated into N columns first to keep the solves small."""
+    (N, D), basis = R.shape, np.linalg.qr(R.T.astype(np.float64))[0]
+    return leave_one_out(R @ basis, alpha * N / D, rows=rows) @ basis.T

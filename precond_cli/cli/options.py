@@ -9,7 +9,8 @@ from precond_cli.errors import InputError
 METHOD, READING, OUTPUT, REPORT, RESOURCES = "Method", "Reading", "Output", "Report", "Resources"
 
 
-def option(*names: str, group: str, help: str, metavar: str | None = None, **more: Any) -> Any:
+def option(*names: str, group: str, help: str, metavar: str = "", **more: Any) -> Any:
+    """A flag has no metavar, where Typer would show its type."""
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=group, **more)
 
 

@@ -15,7 +15,7 @@ MANY = "Many files"
 
 def precondition(
     inputs: Annotated[
-        list[str] | None, argument("INPUT...", "FILE, FILE:NAME (a name or a glob), or -.")
+        list[str] | None, argument("INPUT", "FILE, FILE:NAME (a name or a glob), or -.")
     ] = None,
     alpha: shared.Alpha = None,
     lam: shared.Lambda = None,

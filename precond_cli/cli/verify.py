@@ -18,7 +18,7 @@ def verify(
     inputs: Annotated[str, argument("R", "The input: FILE, FILE:NAME or -.")],
     results: Annotated[
         str | None,
-        argument("[P]", "Any program's output, or a result file with its recorded settings."),
+        argument("P", "Any program's output, or a result file with its recorded settings."),
     ] = None,
     rtol: Annotated[
         float | None,
@@ -57,7 +57,7 @@ def verify(
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
-    """Check every row of P against the definition, and say why it fails. Exit 1 if it does."""
+    """Check every row of P against the definition, and say why it fails."""
     from precond_cli.cli.verify_report import report_findings
     from precond_cli.fisher.settings import Settings
     from precond_cli.fisher.verdict import Standard

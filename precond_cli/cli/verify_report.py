@@ -76,7 +76,7 @@ def _print_card(finding: Finding, out: Report) -> None:
         out.fields(lines)
         return
     out.line(f"FAIL  {title}: {len(failed):,} of {checked}", style="bold red")
-    lines.append(("failing", name_rows(failed, "fails", "fail")))
+    lines.append(("failing", name_rows(failed)))
     if finding.faults.keys() != {"error"}:
         lines += [("", f"{_FAULTS[k]} in {counted(n, 'row')}") for k, n in finding.faults.items()]
     if finding.explanation:

@@ -208,9 +208,8 @@ class _Suspect:
         eigenvalues = solution.eigenvalues
         assert eigenvalues is not None
         return (
-            f"The smoothed matrix has condition number {eigenvalues[0, 0] / eigenvalues[0, -1]:.2g}"
-            ", and the textbook formula in float32 gives errors of this size on these rows. "
-            "Compute P in float64, or with a larger α."
+            f"Rounding: at condition number {eigenvalues[0, 0] / eigenvalues[0, -1]:.2g}, "
+            "the textbook formula errs this much in float32."
         )
 
     def _made_with(self, settings: Settings) -> Explanation:

@@ -85,7 +85,7 @@ def require_filters(creation: Any) -> None:
         try:
             import hdf5plugin  # noqa: F401  (Importing it registers its filters.)
         except ImportError:
-            hint = "pip install 'precond-cli[hdf5plugin]'"
+            hint = 'in the source folder, run pip install ".[hdf5plugin]"'
             raise InputError(f"{cause}, which needs hdf5plugin", hint=hint) from None
         if not h5z.filter_avail(code):
             hint = "point HDF5_PLUGIN_PATH at the folder that holds the filter"

@@ -114,7 +114,7 @@ class Engine:
         cleanup: ExitStack,
         on_links: Callable[[tuple[str, ...]], None] = lambda files: None,
     ) -> Iterator[Piece]:
-        """The work on every array at an address. `on_links` hears of the files that they link to."""
+        """The work on every array at an address. `on_links` hears of files that they link to."""
         for array in cleanup.enter_context(open_arrays(address, warn=self.warn)):
             if mask and mask.is_stored_as(array):
                 continue

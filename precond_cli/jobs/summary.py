@@ -123,7 +123,7 @@ def _cautions(
                 )
             elif kind == "zero-rows":
                 message = (
-                    f"{name_rows(offsets[i] + np.flatnonzero(is_zero[i]))} all zeros; "
+                    f"only zeros in {name_rows(offsets[i] + np.flatnonzero(is_zero[i]))}; "
                     "padding changes the other rows unless --mask leaves it out"
                 )
             elif not (message := _dominance(squares[i], int(few[i]), int(offsets[i]))):
@@ -138,15 +138,13 @@ def _dominance(squares: NDArray[Any], few: int, offset: int) -> str:
     if shares[-1] <= 0.5:
         return ""
     count = int((shares <= 0.5).sum()) + 1
-    subject = name_rows(offset + largest[:count], "holds", "hold")
-    return f"{subject} {shares[count - 1]:.1%} of the trace, which sets λ"
+    subject, verb = name_rows(offset + largest[:count]), "holds" if count == 1 else "hold"
+    return f"{subject} {verb} {shares[count - 1]:.1%} of the trace, which sets λ"
 
 
-def name_rows(rows: NDArray[Any], singular: str = "is", plural: str = "are") -> str:
-    """A subject and its verb: "row 3 is", "rows 1, 4 are", "9 rows (1, 4, 5, …) are"."""
+def name_rows(rows: NDArray[Any]) -> str:
+    """As in "row 3", "rows 1, 4" and "9 rows (1, 4, 5, …)"."""
     shown = ", ".join(map(str, rows[:ROWS_NAMED]))
-    if len(rows) == 1:
-        return f"row {shown} {singular}"
-    if len(rows) <= ROWS_NAMED:
-        return f"rows {shown} {plural}"
-    return f"{len(rows):,} rows ({shown}, …) {plural}"
+    if len(rows) > ROWS_NAMED:
+        return f"{len(rows):,} rows ({shown}, …)"
+    return f"row {shown}" if len(rows) == 1 else f"rows {shown}"

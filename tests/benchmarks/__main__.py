@@ -11,7 +11,7 @@ from tests.benchmarks.harness import ENV, UNUSUAL
 
 SECTIONS = {
     "files": ("start", "cpu_files", "interfaces", "many_files", "verify", "spectra", "memory"),
-    "arrays": ("cpu_arrays",),
+    "arrays": ("accuracy", "cpu_arrays"),
     "hessian": ("hessian",),
 }
 GPU_SECTIONS = {"files": ("gpu_files", "auto"), "arrays": ("gpu_arrays",)}

@@ -81,7 +81,7 @@ def test_warnings_reach_stderr_and_json(precond):
     np.savez("R.npz", one=gaussian(1, 4), tiny=gaussian(5, 4) * 1e-15, padded=padded)
     done = precond("precondition", "R.npz", "--json")
     records = [json.loads(line) for line in done.stdout.splitlines()]
-    for record, words in zip(records, ("P is R", "floor", "rows 7, 8 are all zeros"), strict=True):
+    for record, words in zip(records, ("P is R", "floor", "only zeros in rows 7, 8"), strict=True):
         assert words in record["warnings"][0]
         assert f"R.npz:{record['name']}: {record['warnings'][0]}" in done.stderr
 

@@ -14,7 +14,15 @@ from precond_cli import InputError, NumericalError
 from precond_cli.fisher.settings import Settings
 from precond_cli.fisher.solver import solve
 from precond_cli.fisher.stack import Stack
-from tests.truth import DUMPS, gaussian, hard_cases, kaldi_cases, leave_one_out, worst_error
+from tests.truth import (
+    DUMPS,
+    gaussian,
+    hard_cases,
+    kaldi_cases,
+    leave_one_out,
+    solve_in_row_span,
+    worst_error,
+)
 
 HARD = hard_cases()
 ALPHAS = [4, 0.1, 1e-3, 1e-5]
@@ -52,7 +60,7 @@ def test_matches_real_kaldi(run, name):
 
 @cache
 def solved_dump(path, alpha):
-    """A solve per row. A wide dump is first rotated into the span of its rows, to keep it quick."""
+    """A solve per row."""
     R = np.load(path).astype(np.float64)
     N, D = R.shape
     if N > D:
@@ -60,8 +68,7 @@ def solved_dump(path, alpha):
         return (N - 1) * np.array(
             [np.linalg.solve(mu * np.eye(D) + K - np.outer(r, r), r) for r in R]
         )
-    basis = np.linalg.qr(R.T)[0]
-    return leave_one_out(R @ basis, alpha * N / D) @ basis.T
+    return solve_in_row_span(R, alpha)
 
 
 @pytest.mark.parametrize("alpha", ALPHAS)
@@ -85,11 +92,7 @@ def test_sizes_past_the_leaves_and_bands(run, shape):
     R = gaussian(*shape)
     R[3] *= 1e6
     rows = [0, 3, len(R) - 1]
-    if shape[1] > 1000:
-        basis = np.linalg.qr(R.T.astype(float))[0]
-        expected = leave_one_out(R @ basis, 1e-3 * shape[0] / shape[1], rows=rows) @ basis.T
-    else:
-        expected = leave_one_out(R, 1e-3, rows=rows)
+    expected = (solve_in_row_span if shape[1] > 1000 else leave_one_out)(R, 1e-3, rows=rows)
     assert worst_error(run(R, 1e-3).P[rows], expected) < 1e-6
 
 

@@ -239,5 +239,5 @@ def test_a_plugin_filter_is_loaded_on_demand_and_named_when_missing():
     """
     missing, total = run_python(script, HDF5_PLUGIN_PATH=".").splitlines()
     assert "filter 32015" in missing
-    assert "precond-cli[hdf5plugin]" in missing
+    assert ".[hdf5plugin]" in missing
     assert float(total) == 64 * 64
