@@ -88,7 +88,7 @@ def show_result(report: Report, loss: "Loss", result: "CriticalPoints") -> None:
         else:
             _show_table(report, result)
         report.line()
-    _show_conclusion(report, result, summarised=summarised)
+    _show_conclusion(report, result, summarised=summarised, smooth=not loss.has_edges)
 
 
 def _show_table(report: Report, result: "CriticalPoints") -> None:
@@ -152,7 +152,9 @@ def _tally(points: Sequence[Point], *, shapes: bool = True) -> str:
     return ", ".join(f"{n:,} {describe(*what, plural=n > 1)}" for what, n in counts.items())
 
 
-def _show_conclusion(report: Report, result: "CriticalPoints", *, summarised: bool) -> None:
+def _show_conclusion(
+    report: Report, result: "CriticalPoints", *, summarised: bool, smooth: bool
+) -> None:
     if not result.points:
         report.line(f"No critical points{'' if result.complete else ' were found'}.", "bold")
     else:
@@ -163,11 +165,14 @@ def _show_conclusion(report: Report, result: "CriticalPoints", *, summarised: bo
             report.line("A continuum is shown by one point of each branch.")
     if result.complete:
         others = "others" if result.points else "critical point"
-        report.line(f"Proven complete: the box holds no {others}.", "green")
+        where = "" if smooth else " where the loss is smooth"
+        report.line(f"Proven complete: the box holds no {others}{where}.", "green")
     else:
         report.line(
             f"Search only: the box may hold {'others' if result.points else 'some'}.", "yellow"
         )
+    if not result.points:
+        report.line("--box sets a wider range to search.", "dim")
 
 
 def show_point(report: Report, point: Point, curvature: Sequence[tuple[str, str]] = ()) -> None:

@@ -15,7 +15,7 @@ from precond_cli.landscape.examine import examine
 from precond_cli.landscape.intervals import Interval
 from precond_cli.landscape.loss import FormulaLoss, Loss
 from precond_cli.landscape.network import Network
-from precond_cli.landscape.point import Point
+from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.search import Search
 from precond_cli.landscape.survey import survey
 from precond_cli.landscape.tokens import plain_name
@@ -72,8 +72,13 @@ def critical_points(
     ranges = box_ranges(loss, box)
     bounds, notes = Interval(*np.array(ranges).T), loss.notes
     if isinstance(loss, Network):
-        points, complete = survey(loss, bounds, budget, seed), False
+        (points, lowest), complete = survey(loss, bounds, budget, seed), False
         notes += ("points with the same loss and the same signs of eigenvalues are listed once",)
+        if all(lowest < 0.999 * (p.value or 0) and p.kind is not Kind.MINIMUM for p in points):
+            notes += (
+                f"descent reached a loss of {lowest:.4g} without coming to rest in the box; "
+                "a network's loss often keeps falling as its weights grow",
+            )
     else:
         assert isinstance(loss, FormulaLoss)
         if loss.domain(bounds.reshape(1, -1))[1][0]:

@@ -59,7 +59,10 @@ def spread_out(hits: Array, units: Array, most: int) -> Array:
 
 
 def groups(loss: Loss, newton: Newton, hits: Array) -> Iterator[Group]:
-    """Isolated hits one by one, and the others by branch and likeness, the commonest first."""
+    """Isolated hits one by one, and the others by branch and likeness.
+
+    The budget may not cover them all, so the lowest comes first, and then the commonest.
+    """
     n = len(loss.variables)
     frame = np.linalg.qr(np.random.default_rng(0).normal(size=(hits.shape[1],) * 2))[0]
     dimensions = local_dimensions(newton, hits, frame, n)
@@ -68,12 +71,17 @@ def groups(loss: Loss, newton: Newton, hits: Array) -> Iterator[Group]:
     noise = 1e-14 * abs(values) + 1e-3 * abs(changes).max(axis=1)
     rises, falls = changes.max(axis=1) > noise, changes.min(axis=1) < -noise
     level = abs(values[:, None] - values) <= noise[:, None] + noise
-    possible = level & (dimensions > 0) & (dimensions == dimensions[:, None])
+    # Where branches meet, nudges slide back and the hit looks isolated. It still links them.
+    fewer, more = np.minimum.outer(dimensions, dimensions), np.maximum.outer(dimensions, dimensions)
+    possible = level & (more > 0) & ((fewer == more) | (fewer == 0))
     branches = _join(loss, newton, hits, possible, noise)
     alike = defaultdict(list)
     for i in sorted(range(len(hits)), key=lambda i: _plainness(hits[i, :n])):
         alike[int(branches[i]), int(dimensions[i]), rises[i], falls[i]].append(i)
-    for (branch, dimension, *_), members in sorted(alike.items(), key=lambda item: -len(item[1])):
+    ordered = sorted(alike.items(), key=lambda item: -len(item[1]))
+    lowest = next((i for i, (_, m) in enumerate(ordered) if level[values.argmin(), m[0]]), 0)
+    ordered.insert(0, ordered.pop(lowest))
+    for (branch, dimension, *_), members in ordered:
         yield Group(branch, hits[members], dimension)
 
 

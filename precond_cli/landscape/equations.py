@@ -44,7 +44,8 @@ class Equations:
     def cost(self) -> tuple[int, int]:
         program = self.with_jacobian
         entries = len(program.outputs)
-        return program.size + entries, program.effort(self.columns) + entries
+        calls = program.size + len(program.distinct) + entries // 20
+        return calls, program.effort(self.columns) + entries
 
     @property
     def affords_precision(self) -> bool:

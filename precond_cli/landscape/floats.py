@@ -88,6 +88,7 @@ def evaluate(program: Program, points: Array, columns: Sequence[Array] = ()) -> 
     algebra = Floats(columns)
     with np.errstate(all="ignore"):
         for part in batches(len(points), row_count(columns)):
-            for i, value in enumerate(program.run(algebra, list(points[part].T[:, :, None]))):
-                result[part, i : i + 1] = value
-    return result
+            values = program.run(algebra, list(points[part].T[:, :, None]))
+            for i in program.distinct:
+                result[part, i : i + 1] = values[i]
+    return result.take(program.sources, axis=1)

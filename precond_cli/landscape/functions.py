@@ -30,6 +30,10 @@ def _asinh(g: Graph, u: int) -> int:
     return g.apply("log", g.add(u, g.power(g.add(g.power(u, 2), g.one), _HALF)))
 
 
+def _sign(g: Graph, u: int) -> int:
+    return g.subtract(g.scale(2, g.apply("step", u)), g.one)
+
+
 def _gelu(g: Graph, u: int) -> int:
     erf = g.apply("erf", g.multiply(u, g.power(g.constant(2), -_HALF)))
     return g.scale(_HALF, g.multiply(u, g.add(g.one, erf)))
@@ -39,6 +43,7 @@ _PRIMITIVES = "sin cos exp log sinh cosh tanh sech sigmoid softplus atan asin er
 UNARY: dict[str, Unary] = {
     **{name: _primitive(name) for name in _PRIMITIVES.split()},
     "sqrt": lambda g, u: g.power(u, _HALF),
+    "cbrt": lambda g, u: g.multiply(_sign(g, u), g.power(g.apply("abs", u), Fraction(1, 3))),
     "square": lambda g, u: g.power(u, 2),
     "tan": lambda g, u: g.divide(g.apply("sin", u), g.apply("cos", u)),
     "cot": lambda g, u: g.divide(g.apply("cos", u), g.apply("sin", u)),
@@ -53,7 +58,7 @@ UNARY: dict[str, Unary] = {
     "log10": lambda g, u: _logarithm(g, u, g.constant(10)),
     "log1p": lambda g, u: g.apply("log", g.add(g.one, u)),
     "expm1": lambda g, u: g.subtract(g.apply("exp", u), g.one),
-    "sign": lambda g, u: g.subtract(g.scale(2, g.apply("step", u)), g.one),
+    "sign": _sign,
     "silu": lambda g, u: g.multiply(u, g.apply("sigmoid", u)),
     "gelu": _gelu,
 }

@@ -161,6 +161,10 @@ class Program:
 
     def __init__(self, graph: Graph, outputs: Sequence[int]) -> None:
         self.outputs = list(outputs)
+        # A large Hessian is mostly one node, zero, so arrays are filled once for each node.
+        places = {node: place for place, node in enumerate(self.outputs)}
+        self.distinct = list(places.values())
+        self.sources = [places[node] for node in self.outputs]
         order = graph.below(outputs)
         last_use = {a: index for index in order for a in graph.nodes[index].operands}
         kept = set(outputs)

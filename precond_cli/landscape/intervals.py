@@ -162,6 +162,7 @@ def enclose(program: Program, boxes: Interval, columns: Sequence[Array] = ()) ->
         for part in batches(len(low), row_count(columns)):
             sides = (np.ascontiguousarray(end[part].T)[:, :, None] for end in boxes)
             variables = list(map(Interval, *sides))
-            for i, value in enumerate(program.run(Intervals(columns), variables)):
-                low[part, i : i + 1], high[part, i : i + 1] = value
-    return Interval(low, high)
+            values = program.run(Intervals(columns), variables)
+            for i in program.distinct:
+                low[part, i : i + 1], high[part, i : i + 1] = values[i]
+    return Interval(low.take(program.sources, axis=1), high.take(program.sources, axis=1))

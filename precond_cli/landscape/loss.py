@@ -30,6 +30,7 @@ class Loss(ABC):
     rows: int  # 0 without data.
     notes: tuple[str, ...] = ()
     never_negative = False
+    has_edges = False  # A root ends its domain, and the loss may be lowest there.
 
     @abstractmethod
     def values(self, points: Array) -> Array:
@@ -63,6 +64,7 @@ class FormulaLoss(Loss):
         self.rows = row_count(self._data) if self._data else 0
         self._check_fixed_parts()
         self.guards = calculus.guards(self.graph, self._body)
+        self.has_edges = any(guard.kind == "root" for guard in self.guards)
         # Averaging ahead can cancel the very term that restricts the domain.
         collapsed = None if self.guards else averaged(self.graph, self._body, self._data)
         self.root = self.graph.mean(self._body) if collapsed is None else collapsed

@@ -154,11 +154,18 @@ class _Parser:
             operator = "*" if implied else self.take().text
             right = self.expression(_PRODUCT if operator == "^" else _BINDING[operator])
             combine = {"+": g.add, "-": g.subtract, "*": g.multiply, "/": g.divide}.get(operator)
+            if not combine and self._is_cube_root(left, right):
+                self.notes.append("a fractional power needs a base ≥ 0; cbrt(x) takes either sign")
             left = combine(left, right) if combine else raise_to(g, left, right)
             if (number := g.rational(left)) and abs(number) > sys.float_info.max:
                 raise self.error(self.last, "a number is too large")
         self.depth -= 1
         return left
+
+    def _is_cube_root(self, base: int, exponent: int) -> bool:
+        """Such as x^(2/3), which textbooks define for negative x too."""
+        number = self.graph.rational(exponent)
+        return number is not None and number.denominator == 3 and self.graph.varies[base]
 
     def operand(self) -> int:
         token = self.take()

@@ -27,6 +27,9 @@ _MULTIPLE_ROOT_BITS = 110
 _PATIENCE = 6
 _ATTEMPTS = 6
 _MAX_ITERATIONS = 100
+_MAX_CUSP_AXES = 3
+_CUSP_STEPS = 24
+_CUSP_STRIDE = Precise.of(0.375)
 
 
 class Polisher:
@@ -57,7 +60,9 @@ class Polisher:
     def _iterate(self, start: Vector, reach: float, frozen: Collection[int]) -> Vector | None:
         x, stride, record, stalled = start, 0.0, math.inf, 0
         for _ in range(_MAX_ITERATIONS):
-            guesses = [None if i in frozen else _simple(v, 30 * stride) for i, v in enumerate(x)]
+            guesses = [
+                None if i in frozen else simple_fraction(v, 30 * stride) for i, v in enumerate(x)
+            ]
             rounded = [v if guess is None else guess for v, guess in zip(x, guesses, strict=True)]
             if any(guess is not None for guess in guesses) and self.is_root(rounded):
                 return self._blurred(rounded) if None in guesses else rounded
@@ -73,9 +78,9 @@ class Polisher:
                 return None
             if stride and _length(step) > stride / 16:
                 step = self._extrapolated(x, F, J, pivots, step)
-            x = [(v - s.known_to()).known_to() for v, s in zip(x, step, strict=True)]
+            x = stepped_back(x, step)
             stride = _length(step)
-            if _length([a - b for a, b in zip(x, start, strict=True)]) > reach:
+            if _distance(x, start) > reach:
                 return None
         return None
 
@@ -111,28 +116,71 @@ class Polisher:
                 return 0
         except Undefined:
             return 0
+        return self._freedom(root, variables) or self._freedom_beside_cusp(root, variables)
+
+    def _freedom(self, root: Vector, variables: int) -> int:
         rng = np.random.default_rng(0)
         free: list[int] = []
         nudge = 2.0**-40 * max(1.0, _length(root))
         for index in range(variables):
-            # A continuum may end here, as y² = x³ does, or cross itself, so try several ways.
-            for attempt in range(_ATTEMPTS):
-                offsets = rng.normal(size=len(root)) * nudge * 3 ** (attempt // 2)
-                offsets[index] = rng.uniform(0.5, 1) * nudge * (-1) ** attempt
-                offsets[free] = 0
-                start = [v.known_to() + d for v, d in zip(root, exact(offsets), strict=True)]
-                if moved := self.polish(start, 2.0**20 * nudge, [*free, index]):
-                    root = moved
-                    free.append(index)
-                    break
+            if moved := self._slide(root, index, free, nudge, 2.0**20 * nudge, rng):
+                root = moved
+                free.append(index)
         return len(free)
+
+    def _slide(
+        self,
+        root: Vector,
+        index: int,
+        kept: list[int],
+        nudge: float,
+        reach: float,
+        rng: np.random.Generator,
+    ) -> Vector | None:
+        """Another root, with this coordinate nudged. A continuum may end or cross itself here."""
+        for attempt in range(_ATTEMPTS):
+            offsets = rng.normal(size=len(root)) * nudge * 3 ** (attempt // 2)
+            offsets[index] = rng.uniform(0.5, 1) * nudge * (-1) ** attempt
+            offsets[kept] = 0
+            start = [v.known_to() + d for v, d in zip(root, exact(offsets), strict=True)]
+            if moved := self.polish(start, reach, [*kept, index]):
+                return moved
+        return None
+
+    def _freedom_beside_cusp(self, root: Vector, variables: int) -> int:
+        """Near a cusp, as of y² = x³, branches are too close to land on, so land further out."""
+        rng, nudge = np.random.default_rng(0), 2.0**-4 * max(1.0, _length(root))
+        for index in range(min(variables, _MAX_CUSP_AXES)):
+            outer = self._slide(root, index, [], nudge, 8 * nudge, rng)
+            if outer and self._leads_to(root, outer, index, within=nudge / 4096):
+                return self._freedom(outer, variables)
+        return 0
+
+    def _leads_to(self, root: Vector, x: Vector, index: int, within: float) -> bool:
+        """Whether roots can be followed from x to `root`, by steps in this coordinate."""
+        for _ in range(_CUSP_STEPS):
+            step = [(a - b.known_to()) * _CUSP_STRIDE for a, b in zip(x, root, strict=True)]
+            closer = self.polish(stepped_back(x, step), _length(step), [index])
+            if closer is None or self.budget.overdrawn:
+                return False
+            x = closer
+        return _distance(x, root) < within
+
+
+def stepped_back(x: Vector, step: Vector) -> Vector:
+    """x − step, taken as exact."""
+    return [(v - s.known_to()).known_to() for v, s in zip(x, step, strict=True)]
+
+
+def _distance(x: Vector, y: Vector) -> float:
+    return _length([a - b for a, b in zip(x, y, strict=True)])
 
 
 def _length(vector: Vector) -> float:
     return float(abs(floats(vector)).max())
 
 
-def _simple(value: Precise, tolerance: float) -> Precise | None:
+def simple_fraction(value: Precise, tolerance: float) -> Precise | None:
     """A simple fraction within the tolerance. Most roots that people set up are such."""
     near = float(value)
     if math.isfinite(near):

@@ -20,6 +20,7 @@ _CUT = 0.4871  # Off centre, because roots like round numbers.
 _FEW_BOXES = 48
 _CROWD = 1000
 _MAX_ROUND = 8192
+_PROOF_STEPS = 5
 _INTERVAL_COST = 16  # Float operations in one interval operation.
 
 
@@ -63,6 +64,11 @@ class Pruner:
             # Boxes that close in on a root go first, ahead of the crowd along a continuum.
             crowded = len(self.pending.low) > _CROWD and not budget.overdrawn
             urgent = len(shrinking.low) if crowded else 0
+
+    @property
+    def calls_per_proof(self) -> int:
+        """In NumPy calls. On a huge graph, even one box takes seconds."""
+        return _INTERVAL_COST * self.system.cost[0] * _PROOF_STEPS
 
     def abandon_near(self, centre: Array, distance: float) -> None:
         """Stop refining around a point that no box can isolate."""
@@ -142,7 +148,7 @@ class Pruner:
         trying = np.arange(len(proven))
         with np.errstate(all="ignore"):
             # Each Krawczyk box holds all the roots of the one before, so none is lost on the way.
-            for _ in range(5):
+            for _ in range(_PROOF_STEPS):
                 if not len(trying):
                     break
                 margin = 0.2 * boxes.radius + 4 * EPSILON * abs(boxes.middle) + 1e-290

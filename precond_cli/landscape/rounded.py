@@ -26,6 +26,7 @@ from precond_cli.landscape.point import (
     second_order,
     unit,
 )
+from precond_cli.landscape.polish import simple_fraction
 from precond_cli.landscape.precise import exact
 from precond_cli.landscape.squares import evident_extremum
 
@@ -126,8 +127,10 @@ def _probe(
 ) -> tuple[Verdict, Escape | None]:
     """At a semidefinite Hessian: compare the loss at points in the flat directions."""
     assert point.value is not None
-    if isinstance(loss, FormulaLoss) and (sign := evident_extremum(loss, exact(point.at or ()))):
-        return by_shape(sign, continuum), None
+    if isinstance(loss, FormulaLoss):
+        meant = [simple_fraction(v, 0) or v for v in exact(point.at or ())]  # 0.1 is no float.
+        if sign := evident_extremum(loss, meant):
+            return by_shape(sign, continuum), None
     if loss.never_negative and point.value <= (_STATIONARY**2) * max(point.eigenvalues):
         return Verdict(Kind.MINIMUM, Basis.NUMERICAL, "the error is zero, so none is lower"), None
     directions = np.random.default_rng(0).normal(size=(128, flat.shape[1])) @ flat.T

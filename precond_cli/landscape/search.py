@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from precond_cli.landscape.branches import groups, spread_out
+from precond_cli.landscape.branches import Group, groups, spread_out
 from precond_cli.landscape.budget import Budget
 from precond_cli.landscape.equations import Equations, System
 from precond_cli.landscape.floats import Array, Mask
@@ -23,13 +23,18 @@ from precond_cli.landscape.precise import Undefined, exact, floats
 from precond_cli.landscape.proven import classify_proven
 from precond_cli.landscape.prune import Pruner
 from precond_cli.landscape.rounded import classify_distinct, classify_rounded
+from precond_cli.landscape.settle import DOWN, UP, affordable_starts, settle
+from precond_cli.landscape.valleys import root_along_valley
 from precond_cli.landscape.verdict import classify
 
 _FIRST_SECONDS = 0.06  # Of pruning, before looking for a continuum, which would eat the rest.
 _STARTS = 1000
+_DESCENTS = 60
 _ITERATIONS = 60
 _MAX_HITS = 240
 _MAX_LEVELS = 4
+_MAX_PROOF_CALLS = 3_000_000
+_MAX_BRANCHED = 6  # Variables, for telling branches apart without high precision.
 
 
 class Search:
@@ -44,13 +49,13 @@ class Search:
         """The points, and whether they are proven to be all."""
         self._prune(min(_FIRST_SECONDS, self.budget.seconds / 4))
         if not self.pruner.complete:
-            self._explore()
+            self._explore(self._extrema())
         if len(self.pruner.pending.low) and not self.budget.exhausted:
             for point in self.unproven:
                 self.pruner.abandon_near(np.array(point.at), 0.03)
             self._prune(self._share_for_pruning() * self.budget.seconds)
             if not self.pruner.complete:
-                self._explore()
+                self._explore(np.empty((0, len(self.units))))
         proven, lost = self._proven_points()
         if self.pruner.complete:
             return proven, not lost
@@ -84,15 +89,17 @@ class Search:
                 points.append(point)
         return points, len(roots.low) - len(points)
 
-    def _explore(self) -> None:
-        """Add what Newton finds from the boxes that are left."""
+    def _explore(self, extrema: Array) -> None:
+        """Add these hits, and what Newton finds from the boxes that are left."""
         left = self.pruner.leftover
-        hits = self._unproven_hits(left)
+        hits = self._unproven_hits(left, extrema)
         if not self.loss.stationary.affords_precision:
             known = [point.value or 0 for point in self.unproven]
             for point in classify_distinct(self.loss, hits, self.budget):
                 if not np.isclose(point.value or 0, known, rtol=1e-9, atol=0).any():
                     self.unproven.append(point)
+            if len(self.units) <= _MAX_BRANCHED and any(p.continuum for p in self.unproven):
+                self._sort_out(self.loss.stationary, hits)
             return
         self._sort_out(self.loss.stationary, hits)
         for system, touching in kink_systems(self.loss, left):
@@ -101,25 +108,36 @@ class Search:
                 hits = self._hits(system, left.pick(touching), _STARTS // 10, jumps)
                 self._sort_out(system, hits)
 
-    def _unproven_hits(self, boxes: Interval) -> Array:
+    def _unproven_hits(self, boxes: Interval, extrema: Array) -> Array:
         """Newton's hits, less those that intervals can now prove or rule out."""
         system = self.loss.stationary
         levels = sorted({p.value or 0 for p in self.unproven if p.continuum})[:_MAX_LEVELS]
-        hits = self._hits(system, boxes, _STARTS // (4 if levels else 1))
+        hits = np.concatenate([extrema, self._hits(system, boxes, _STARTS // (4 if levels else 1))])
         for level in levels:
             away = self._hits(Repelled(self.loss, level), boxes, _STARTS // len(levels))
             hits = np.concatenate([away, hits])
-        hits = hits[~self.pruner.prove(Interval(hits, hits))]
+        if self.pruner.calls_per_proof < _MAX_PROOF_CALLS:
+            hits = hits[~self.pruner.prove(Interval(hits, hits))]
         around = outward(hits - 1e-2 * self.units, hits + 1e-2 * self.units)
         possible: Mask = enclose(system.residuals, around, self.loss.columns).holds_zero().all(1)
         return hits[possible]
+
+    def _extrema(self) -> Array:
+        """Hits from going down the loss, and up it, from starts both near the middle and far."""
+        with self.budget.portion(0.4 * self.budget.seconds) as allowance:
+            count = min(_DESCENTS, max(1, affordable_starts(self.loss, allowance) // 2))
+            spread = self.rng.uniform(-1, 1, (count, len(self.units)))
+            starts = self.box.middle + spread * self.box.radius * np.resize([0.3, 1], (count, 1))
+            aims = np.resize([DOWN, DOWN, UP], count)
+            ends = settle(self.loss, starts, aims, self.box, allowance, 200 + 8 * len(self.units))
+        return self._landed(self._newton(self.loss.stationary, 0), ends, _ITERATIONS // 2)
 
     def _newton(self, system: System, jumps: int) -> Newton:
         """A kink's system has further unknowns, its jumps."""
         return Newton(system, np.append(self.units, np.ones(jumps)), self.budget)
 
     def _hits(self, system: System, boxes: Interval, most: int, jumps: int = 0) -> Array:
-        n, newton = len(self.units), self._newton(system, jumps)
+        newton = self._newton(system, jumps)
         count = min(most, 30 * len(boxes.low), max(4, newton.affordable(_ITERATIONS, share=0.3)))
         chosen = np.resize(self.rng.permutation(len(boxes.low)), count)
         starts = self.rng.uniform(*boxes.pick(chosen))
@@ -128,7 +146,11 @@ class Search:
         starts[::3] = (starts[::3] / grid).round() * grid
         starts[0] = 0
         starts = np.column_stack([np.clip(starts, *self.box), np.full((count, jumps), 0.5)])
-        landing = newton.solve(starts, reach=1, iterations=_ITERATIONS)
+        return self._landed(newton, starts, _ITERATIONS)
+
+    def _landed(self, newton: Newton, starts: Array, iterations: int) -> Array:
+        """The distinct roots in the box that Newton comes close to."""
+        n, landing = len(self.units), newton.solve(starts, reach=1, iterations=iterations)
         hits = landing.points[landing.close]
         hits = hits[self._allowed(hits, slack=1e-4) & np.isfinite(self.loss.values(hits[:, :n]))]
         places = (hits[:, :n] / self.units).round(6) + 0.0
@@ -159,10 +181,11 @@ class Search:
             if self._same_place(group.hits, np.array(point.at)).any()
         }
         for group in grouped:
-            if self.budget.overdrawn or (self.budget.exhausted and self.unproven):
+            if self.budget.overdrawn:
                 return
-            tries = (self._confirm(system, hit) for hit in group.hits[:3])
-            point = next(filter(None, tries), None)
+            if self.budget.exhausted and self._has_level_of(group):
+                continue
+            point = self._representative(system, group)
             if point is None and smooth and self.loss.rows and group.dimension:
                 # Rounded data can tilt a continuum by a hair, as with proportional columns.
                 point = next(iter(classify_distinct(self.loss, group.hits[:1], self.budget)), None)
@@ -174,6 +197,19 @@ class Search:
             if not point.continuum or (group.branch, point.continuum, point.kind) not in claimed:
                 claimed.add((group.branch, point.continuum, point.kind))
                 self.unproven.append(point)
+
+    def _representative(self, system: Equations, group: Group) -> Point | None:
+        tries = (self._confirm(system, hit) for hit in group.hits[:3])
+        point = next(filter(None, tries), None)
+        if point and point.continuum > group.dimension > 0 and len(group.hits) > 1:
+            # The roundest hit is often just where the branch crosses a larger one.
+            other = self._confirm(system, group.hits[len(group.hits) // 2])
+            return other if other and other.continuum == group.dimension else point
+        return point
+
+    def _has_level_of(self, group: Group) -> bool:
+        level = self.loss.values(group.hits[:1, : len(self.units)])[0]
+        return bool(np.isclose(level, [point.value or 0 for point in self.unproven]).any())
 
     def _is_new(self, point: Point, smooth: bool) -> bool:
         known = np.reshape([other.at for other in self.unproven], (-1, len(self.units)))
@@ -199,6 +235,7 @@ class Search:
         # Floats cannot tell a long, nearly level valley from a continuum, so its root may be far.
         tries = (polisher.polish(exact(hit), reach * self.units.max()) for reach in (0.1, 10))
         root = next(filter(None, tries), None)
+        root = root or root_along_valley(polisher, exact(hit), 10 * self.units.max())
         if root is None or not self._allowed(floats(root)[None], slack=1e-15)[0]:
             return None
         for point in self.unproven:

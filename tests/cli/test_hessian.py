@@ -84,6 +84,19 @@ def test_data_from_npz_and_hdf5(precond):
     assert "several arrays" in precond("hessian", "w*x", "--data", "run.h5", code=2).stderr
 
 
+def test_an_empty_result_says_what_was_left_out(precond):
+    text = precond("hessian", "x^(2/3) + y^2").stdout
+    assert "needs a base ≥ 0" in text
+    assert "no critical point where the loss is smooth" in text
+    assert "--box" in text
+
+
+def test_quiet_and_force_join(precond):
+    Path("old.svg").write_text("old")
+    assert precond("hessian", "-x^2", "--plot", "old.svg", "-qf").stdout == ""
+    assert "maximum" in Path("old.svg").read_text()
+
+
 def test_a_model_is_summarised(precond):
     model = ["--model", "2-3-1", "--data", SAMPLES / "xor.npz", "--budget", "0.5"]
     text = precond("hessian", *model, "--plot", "ratios.svg").stdout
@@ -152,4 +165,4 @@ def test_plotting_without_matplotlib(precond, tmp_path):
     Path("sitecustomize.py").write_text("import sys; sys.modules['matplotlib'] = None")
     path = f"{tmp_path}:{precond.env['PYTHONPATH']}"
     done = precond("hessian", "x^2", "--plot", "a.png", env={"PYTHONPATH": path}, code=4)
-    assert "precond-cli[plot]" in done.stderr
+    assert 'pip install ".[plot]"' in done.stderr

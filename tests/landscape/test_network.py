@@ -62,6 +62,17 @@ def test_every_point_found_is_critical_and_of_its_kind():
             assert np.linalg.eigvalsh(hessian)[0] > -1e-9
 
 
+def test_a_loss_that_falls_for_ever_is_mentioned():
+    """tanh fits a straight line only in the limit of an infinite output weight."""
+    x = np.linspace(-1, 1, 20)
+    result = critical_points(Network((1, 1, 1), "tanh", x, x), budget=0.5)
+    assert "minimum" not in {point.kind for point in result.points}
+    assert "without coming to rest" in result.notes[-1]
+    reached = critical_points(Network((1, 1, 1), "tanh", x, np.tanh(2 * x)), budget=0.5)
+    assert reached.points[0].kind == "minimum"
+    assert "without coming to rest" not in reached.notes[-1]
+
+
 def test_a_linear_network_reaches_least_squares():
     lowest = critical_points(Network((2, 1, 1), "linear", X, Y[:, 0]), budget=0.5).points[0]
     residual = np.linalg.lstsq(np.column_stack([X, np.ones(20)]), Y[:, 0])[1][0]

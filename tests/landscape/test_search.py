@@ -54,6 +54,9 @@ def test_known_losses(case):
         ("tan(x) - 2x", 2, [((np.pi / 4,), "minimum"), ((-np.pi / 4,), "maximum")]),
         ("exp(-x^2 - y^2)", 1000, [((0, 0), "maximum")]),
         ("1e8(x + y - 1)^2 + 1e-12(x - y - 3)^2", 5, [((2, -1), "minimum")]),
+        ("(y - (x + 0.8)^2 + 0.7)^2 - (x + 0.8)^8", 5, [((-0.8, -0.7), "saddle")]),
+        ("(y - (x - √2)^2 - pi)^2 + (x - √2)^12", 5, [((2**0.5, np.pi), "minimum")]),
+        ("cbrt(x)^2 + y^2", 5, [((0, 0), "not-differentiable")]),
         ("abs(x) + y^2", 5, [((0, 0), "not-differentiable")]),
         ("max(x, y) + x^2 + y^2", 5, [((-0.25, -0.25), "not-differentiable")]),
         ("sqrt((x-1)^2 + y^2) + x/2", 5, [((1, 0), "not-differentiable")]),
@@ -90,6 +93,12 @@ def test_points_a_millionth_apart_are_told_apart():
     [
         ("(1 - w1*w2)^2", {("minimum", 1): 2, ("saddle", 0): 1}),
         ("x^2*(y^2 + z^2)", {("minimum", 2): 1, ("minimum", 1): 1}),
+        (
+            "(x + y + 1.4)^2 ((y - x + 0.2)^2 + (x + z + 0.6)^2)",
+            {("minimum", 2): 1, ("minimum", 1): 1},
+        ),
+        ("x^2 y^2 + y^2 z^2 + z^2 x^2", {("minimum", 1): 1}),
+        ("(y^2 - x^3)^2", {("minimum", 1): 1}),
         ("(x^2 - y)^4", {("minimum", 1): 1}),
         ("x^8 - 4x^6 y + 6x^4 y^2 - 4x^2 y^3 + y^4", {("minimum", 1): 1}),
         ("(x^2 - y)^3", {("saddle", 1): 1}),
@@ -136,6 +145,36 @@ def test_all_2187_points_in_seven_dimensions():
     result = critical_points("+".join(f"x{i}^4 - 16x{i}^2 + 5x{i}" for i in range(7)))
     assert result.complete
     assert Counter(p.kind for p in result.points) == {"minimum": 128, "maximum": 1, "saddle": 2058}
+
+
+def test_the_floor_of_a_long_valley_is_found():
+    rosenbrock = "+".join(f"100(x{i + 1} - x{i}^2)^2 + (1 - x{i})^2" for i in range(1, 100))
+    lowest = critical_points(rosenbrock).points[0]
+    assert (lowest.kind, lowest.at) == ("minimum", pytest.approx([1] * 100))
+
+
+def test_minima_are_not_crowded_out_by_saddles():
+    points = critical_points("(1 - a*b*c*d*f*g*h*i*j*k)^2").points
+    assert {(p.kind, p.value, p.continuum) for p in points} == {("minimum", 0, 9), ("saddle", 1, 8)}
+
+
+def test_a_flat_minimum_in_many_variables_at_places_that_no_float_holds():
+    result = critical_points("+".join(f"(x{i} - {i}/50)^4" for i in range(30)))
+    assert_points(result, [(np.arange(30) / 50, "minimum")])
+
+
+def test_a_cusp_lies_on_its_continuum_and_a_point_beside_one_does_not():
+    assert critical_points("(y^2 - x^3)^2", at=[0, 0]).points[0].continuum == 1
+    assert critical_points("(x^4 + y^6)(x + 0.001)^2", at=[0, 0]).points[0].continuum == 0
+
+
+def test_branches_are_told_apart_over_many_rows():
+    x = np.linspace(-2, 2, 200)
+    data = {"x": x, "y": np.tanh(2 * x) + np.cos(9 * x) / 10}
+    points = critical_points("(y - tanh(a*b*x))^2", data=data, budget=2).points
+    minima = [point for point in points if point.kind == "minimum"]
+    assert [(np.sign(p.at[0]), p.continuum) for p in minima] == [(-1, 1), (1, 1)]
+    assert [np.prod(p.at) for p in minima] == pytest.approx([2, 2])
 
 
 def test_a_spent_budget_is_never_called_complete():
