@@ -48,7 +48,17 @@ def _run() -> int:
     return code
 
 
+def _occupy_closed_streams() -> None:
+    """Else the first file opened would become, say, stdout. Arrays sent there still fail."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            os.open(os.devnull, os.O_RDONLY)
+    sys.stdout = sys.stdout or io.StringIO()
+    sys.stderr = sys.stderr or io.StringIO()
+
+
 def main() -> NoReturn:
+    _occupy_closed_streams()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, a hang-up stays ignored.
             signal.signal(number, _on_signal)

@@ -56,6 +56,8 @@ def run(arguments: list[str]) -> int:
             parser.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
+    except SystemExit as stop:  # How Rich, printing the help, takes a closed pipe.
+        raise BrokenPipeError from stop
     except _USAGE_ERROR as error:
         command = error.ctx.command_path if error.ctx else "precond"
         raise InputError(error.format_message(), hint=f"see `{command} --help`") from error

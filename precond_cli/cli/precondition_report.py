@@ -11,7 +11,9 @@ from precond_cli.cli import describe, report
 from precond_cli.cli.describe import MOST_LINES, span
 from precond_cli.cli.report import Report, counted, number
 from precond_cli.errors import ExitCode
+from precond_cli.formats.base import UNNAMED
 from precond_cli.jobs.batch import Event, Outcome
+from precond_cli.jobs.minibatches import Layout
 from precond_cli.jobs.summary import ROWS_NAMED, Summary
 
 WARNINGS_OF_A_KIND = 3
@@ -152,15 +154,16 @@ class Reporter:
 
     def _print_table(self, overall: Totals) -> None:
         settings = overall.layout.settings
+        is_one_file = self._tasks == 1 and len({t.layout.path for t in self._arrays}) == 1
         self._out.line(
-            f"{counted(self._array_count, 'array')}, "
+            f"{overall.layout.path}: " * is_one_file + f"{counted(self._array_count, 'array')}, "
             f"{counted(overall.matrices, 'matrix', 'matrices')}, "
             f"{describe.method(settings)}, on {' and '.join(overall.devices)}",
             style="bold",
         )
         columns = ["λ", "γ", "β", *["scale"] * settings.rescale, *["condition"] * settings.eigs]
         rows = [
-            [totals.layout.label, _read_as(totals), *map(totals.span, columns)]
+            [*_name_and_reading(totals.layout, is_one_file), *map(totals.span, columns)]
             for totals in self._arrays
         ]
         if self._array_count > MOST_LINES:
@@ -170,10 +173,10 @@ class Reporter:
         self._out.table(["array", "read as", *columns], rows)
 
 
-def _read_as(totals: Totals) -> str:
-    layout = totals.layout
+def _name_and_reading(layout: Layout, is_one_file: bool) -> tuple[str, str]:
+    name = (layout.name or UNNAMED) if is_one_file else layout.label
     size = describe.shape((layout.batch, layout.cols))
-    return f"{layout.count:,} of {size}" if layout.index_shape else size
+    return name, f"{layout.count:,} of {size}" if layout.index_shape else size
 
 
 def _card(totals: Totals) -> Iterator[tuple[str, str]]:

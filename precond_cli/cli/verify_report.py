@@ -6,6 +6,7 @@ from typing import Any
 
 from precond_cli.cli import describe
 from precond_cli.cli.report import Report, counted, number
+from precond_cli.errors import InputError
 from precond_cli.jobs.summary import name_rows
 from precond_cli.jobs.verify import Finding
 
@@ -36,7 +37,8 @@ def report_findings(
                 _print_card(finding, out)
         if finding.layout.name is None:
             show_progress((finding.ordinal + 1) / finding.layout.count)
-    assert worst is not None
+    if worst is None:
+        raise InputError("there is nothing to check")
     if matrices == 1 and not failed_matrices:
         _print_card(worst, out)
     elif matrices > 1:
@@ -66,9 +68,10 @@ def _print_card(finding: Finding, out: Report) -> None:
     title = describe.matrix(finding.layout, finding.ordinal)
     failed, checked = finding.failed_rows, counted(finding.checked_rows, "row")
     least, median, greatest = (number(error, 2) for error in finding.errors)
+    errors = least if least == greatest else f"{least} to {greatest}, median {median}"
     lines = [
         *_terms(finding),
-        ("row errors", f"{least} to {greatest}, median {median}"),
+        ("row errors", errors),
         ("worst row", str(finding.worst_row)),
     ]
     if not finding.faults:

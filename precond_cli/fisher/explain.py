@@ -107,7 +107,7 @@ class _Suspect:
                 )
                 yield self._with_settings("settings", message, settings)
         for settings, P in candidates:
-            if self._matches(scale * P):
+            if scale != 0 and self._matches(scale * P):
                 message = f"P is {scale:.6g} times the result of {_flags(settings)}."
                 yield self._with_settings("scale", message, settings)
 

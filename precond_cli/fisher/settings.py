@@ -36,7 +36,8 @@ class Settings:
                 object.__setattr__(self, name, float(value))
         require_positive("--alpha", self.alpha)
         require_positive("--lambda", self.lam)
-        require_positive("--batch-size", self.batch_size)
+        if self.batch_size is not None and not 0 < self.batch_size < 2**63:
+            raise InputError(f"--batch-size must be from 1 to 2⁶³ − 1, not {self.batch_size}")
         if self.per_row_lambda and self.lam is not None:
             raise InputError("--per-row-lambda derives each λ from α, so it excludes --lambda")
         if self.precision not in ("double", "single"):

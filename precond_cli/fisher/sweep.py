@@ -41,9 +41,9 @@ def sweep(R: Stack, alphas: Sequence[float]) -> Sweep:
     padding = np.maximum(e.shape[1] - np.maximum(R.real_rows, 1), 0)
     least = e[xp.arange(len(e)), be.to_device(padding)][:, None]
     condition = be.to_host((e[:, -1:] + mu) / (least + mu))
-    if condition.max() > MAX_CONDITION:
+    if not condition.max() <= MAX_CONDITION:
         alpha = alphas[int(condition.max(axis=0).argmax())]
-        raise NumericalError(f"at α = {alpha:g} the smoothed matrix is too ill-conditioned")
+        raise NumericalError(f"at α = {alpha:g}, float64 cannot resolve the smoothed matrix")
 
     def sums(ZZ: Array) -> Array:
         """h_n and ‖y_n‖² for every α, from the rows' squared coordinates in the eigenbasis."""

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -55,7 +54,7 @@ class Destination:
 
 def read_list(path: str) -> list[str]:
     """One input to a line."""
-    with concerning(path), open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
+    with concerning(path), open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
         text = file.read().decode("utf-8-sig", "surrogateescape")
     if "\0" in text:
         raise InputError("not a list of inputs in UTF-8, one to a line", where=path)

@@ -20,7 +20,7 @@ from precond_cli.fisher.settings import Settings
 from precond_cli.fisher.stack import Stack
 from precond_cli.formats.base import StoredArray
 from precond_cli.formats.inputs import open_arrays, spooled
-from precond_cli.jobs.masks import Mask
+from precond_cli.jobs.masks import Mask, without_mask
 from precond_cli.jobs.minibatches import Block, Layout, RowReader
 from precond_cli.jobs.plan import Appetite, Cost, Plan, make_plan
 from precond_cli.jobs.resources import Resources
@@ -115,9 +115,8 @@ class Engine:
         on_links: Callable[[tuple[str, ...]], None] = lambda files: None,
     ) -> Iterator[Piece]:
         """The work on every array at an address. `on_links` hears of files that they link to."""
-        for array in cleanup.enter_context(open_arrays(address, warn=self.warn)):
-            if mask and mask.is_stored_as(array):
-                continue
+        arrays = cleanup.enter_context(open_arrays(address, warn=self.warn))
+        for array in without_mask(arrays, mask):
             if array.files[1:]:
                 on_links(array.files[1:])
             yield from self.pieces([array], Layout.of(array, settings), mask, appetite)

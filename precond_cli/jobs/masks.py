@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,6 @@ class Mask:
         return mask
 
     def is_stored_as(self, array: StoredArray) -> bool:
-        """A mask that sits among the inputs is not one of them."""
         paths = array.path, self._path
         is_in_files = all(map(os.path.isfile, paths))
         return array.name == self._name and is_in_files and os.path.samefile(*paths)
@@ -55,6 +54,17 @@ class Mask:
             f"the mask has shape {real.shape}, but the rows of {layout.label} have shape {shape}",
             where=self.address,
         )
+
+
+def without_mask(arrays: Iterable[StoredArray], mask: Mask | None) -> Iterator[StoredArray]:
+    """A mask that sits among the inputs is not one of them."""
+    found = False
+    for array in arrays:
+        if not (mask and mask.is_stored_as(array)):
+            found = True
+            yield array
+    if mask and not found:
+        raise InputError("the mask is the only array of the input", where=mask.address)
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

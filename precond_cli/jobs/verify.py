@@ -19,7 +19,7 @@ from precond_cli.fisher.verdict import Standard, Verdict, judge
 from precond_cli.formats.base import StoredArray
 from precond_cli.formats.inputs import open_arrays, split_address
 from precond_cli.jobs.engine import Engine, Piece
-from precond_cli.jobs.masks import Mask
+from precond_cli.jobs.masks import Mask, without_mask
 from precond_cli.jobs.minibatches import Layout
 from precond_cli.jobs.pairing import Partner, Partners
 from precond_cli.jobs.plan import Appetite
@@ -96,8 +96,8 @@ def _pieces(request: Request, engine: Engine, cleanup: ExitStack) -> Iterator[Pi
     inputs = cleanup.enter_context(open_arrays(request.R, warn=engine.warn))
     results = cleanup.enter_context(open_arrays(request.P, min_dims=0, warn=lambda skipped: None))
     partners = Partners(request.P, results, cleanup)
-    for R in inputs:
-        if (given_mask and given_mask.is_stored_as(R)) or partners.were_masked_by(R):
+    for R in without_mask(inputs, given_mask):
+        if partners.were_masked_by(R):
             continue
         partner = partners.of(R)
         layout = Layout.of(R, _settings(request.given, partner.P, engine))

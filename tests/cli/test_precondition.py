@@ -115,6 +115,8 @@ def test_names_stay_text_on_a_terminal(precond):
         (["R.npy", "--alpha", "1", "--lambda", "1"], "cannot both"),
         (["R.npy", "--alpha", "much"], "--alpha"),
         (["R.npy", "--max-memory", "lots"], "--max-memory"),
+        (["R.npy", "--batch-size", "9" * 30], "--batch-size"),
+        (["R.npy", "--mask", "R.npy"], "the mask is the only array"),
         (["R.npy", "--threads", "0"], "--threads"),
         (["R.npy", "--bogus"], "--bogus"),
         (["R.npy", "nan.npy"], "cannot share one output"),
@@ -136,6 +138,16 @@ def test_bad_input(precond, arguments, cause):
     assert cause in first
     assert all(line.startswith("  ") for line in hints)
     assert sorted(os.listdir()) == before
+
+
+def test_closed_streams(precond):
+    np.save("R.npy", gaussian(5, 3))
+    assert precond.shell("precond precondition R.npy -o P.npy <&- >&- 2>&-").returncode == 0
+    assert worst_error(np.load("P.npy"), leave_one_out(gaussian(5, 3))) < 1e-7
+    assert precond.shell("precond precondition R.npy -o - >&-").returncode == 2
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert precond.start("--help", stdout=writer).wait() == 141
 
 
 def test_breakdown_is_exit_3(precond):

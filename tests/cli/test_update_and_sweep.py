@@ -92,5 +92,6 @@ def test_sweep_table_and_plot(precond):
     lines = precond("sweep", "R.npy", "--alpha", "4,0.1", "--plot", "sweep.png").stdout.splitlines()
     assert [line.split()[0] for line in lines] == ["R.npy:", "α", "4", "0.1", "Wrote"]
     assert (precond.folder / "sweep.png").read_bytes().startswith(b"\x89PNG")
+    precond("sweep", "R.npy", "--alpha", "1e308", code=3)
     for bad in ("1,,2", "1,-2"):
         assert "--alpha" in precond("sweep", "R.npy", "--alpha", bad, code=2).stderr
