@@ -1,7 +1,7 @@
 """The primitives that the algorithm is written over. Matrices come in stacks of three axes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
@@ -25,6 +25,12 @@ class Backend(ABC):
         """Do the work on the device, on behalf of any thread."""
         with self.active():
             return work()
+
+    def run_recurring(
+        self, key: Hashable, work: Callable[[Array], list[Array]], R: Array
+    ) -> list[Array]:
+        """work(R). It may not wait for the device, and `key` must tell it from any other work."""
+        return work(R)
 
     @abstractmethod
     def usable_memory(self, limit: int) -> int:

@@ -1,6 +1,6 @@
 """CuPy's primitives: batched cuBLAS products, and the kernels of kernels.cu."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
@@ -9,19 +9,14 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
-from cupy.cuda import cublas
 from numpy.typing import DTypeLike, NDArray
 
-from precond_cli.backends import kernels
+from precond_cli.backends import blas, kernels
 from precond_cli.backends.base import Array, Backend, T
+from precond_cli.backends.graphs import Recordings
 from precond_cli.backends.kernels import C_TYPES
 from precond_cli.errors import GpuError
 
-_GEMM = {4: cublas.sgemmStridedBatched, 8: cublas.dgemmStridedBatched}
-_SIGNS = {size: np.array([0, 1, -1], f"f{size}") for size in C_TYPES}
-_SIGN_POINTERS = {
-    size: {sign: signs[sign:].ctypes.data for sign in (0, 1, -1)} for size, signs in _SIGNS.items()
-}
 _THREADS = 256
 _JACOBI_SIZE = 128  # CuPy gives any stack to batched Jacobi, which is meant for small matrices.
 _FAILURES = (
@@ -29,7 +24,7 @@ _FAILURES = (
     cupy.cuda.runtime.CUDARuntimeError,
     cupy.cuda.driver.CUDADriverError,
     cupy.cuda.compiler.CompileException,
-    cublas.CUBLASError,
+    blas.Error,
 )
 
 
@@ -42,6 +37,7 @@ class Gpu(Backend):
         self.name = f"cuda:{index}"
         self._index = index
         self._thread = ThreadPoolExecutor(1)  # cuBLAS handles are per thread, and slow to make.
+        self._recordings = Recordings()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -53,6 +49,11 @@ class Gpu(Backend):
 
     def run(self, work: Callable[[], T]) -> T:
         return self._thread.submit(partial(super().run, work)).result()
+
+    def run_recurring(
+        self, key: Hashable, work: Callable[[Array], list[Array]], R: Array
+    ) -> list[Array]:
+        return self._recordings.run(key, work, R)
 
     def double_flops(self) -> float:
         """Roughly the float64 operations per second. Graphics cards have few such units."""
@@ -77,6 +78,8 @@ class Gpu(Backend):
             return a if isinstance(a, cupy.ndarray) else cupy.from_dlpack(a)
         on_device = cupy.empty(a.shape, a.dtype)
         on_device.set(np.asarray(a, order="C"))  # cupy.asarray would stage a pinned copy first.
+        # From pinned memory the copy is only queued, and `a` may soon be reused for other rows.
+        cupy.cuda.get_current_stream().synchronize()
         return on_device
 
     def to_host(self, a: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
@@ -94,13 +97,9 @@ class Gpu(Backend):
     def matmul(
         self, a: Array, b: Array, out: Array = None, *, sign: int = 1, add: bool = False
     ) -> Array:
-        # cupy.matmul copies strided views, so products go straight to cuBLAS.
-        (count, m, k), n, size = a.shape, b.shape[2], a.itemsize
-        out = cupy.empty((count, m, n), a.dtype) if out is None else out
-        (ta, *A), (tb, *B), (_, *C) = _operand(a), _operand(b), _operand(out)
-        handle, signs = cupy.cuda.device.get_cublas_handle(), _SIGN_POINTERS[size]
-        # cuBLAS is column-major, so it computes out.T = b.T @ a.T. CuPy sets the current stream.
-        _GEMM[size](handle, tb, ta, n, m, k, signs[sign], *B, *A, signs[add], *C, count)
+        if out is None:
+            out = cupy.empty((*a.shape[:2], b.shape[2]), a.dtype)
+        blas.multiply(a, b, out, sign, add)
         return out
 
     def gram(self, X: Array) -> Array:
@@ -174,11 +173,3 @@ def _kernel(device_index: int, name: str, *parameters: object) -> Any:
     instance = kernels.instance(name, *parameters)
     module = cupy.RawModule(code=kernels.source(), name_expressions=[instance])
     return module.get_function(instance)
-
-
-def _operand(a: Array) -> tuple[int, int, int, int]:
-    """cuBLAS's (transposed, pointer, leading dimension, batch stride) for a 3-D view."""
-    size, (batch, row, column), (_, rows, columns) = a.itemsize, a.strides, a.shape
-    if (column == size or columns == 1) and (row >= columns * size or rows == 1):
-        return 0, a.data.ptr, max(row // size, columns), batch // size
-    return 1, a.data.ptr, max(column // size, rows), batch // size

@@ -45,6 +45,10 @@ class _Suspect:
         self.P, self.xp = P.astype(np.float64), R.be.xp
         self.trace = float(dots(self.X, self.X).sum())
         self.lam_per_alpha = max(self.trace, TRACE_FLOOR) / self.X.size
+        self.alpha = settings.alpha or self._lambda_of(settings) / self.lam_per_alpha
+
+    def _lambda_of(self, settings: Settings) -> float:
+        return settings.lam or (settings.alpha or 0) * self.lam_per_alpha
 
     def explanations(self) -> Iterator[Explanation]:
         """The simplest first."""
@@ -100,6 +104,10 @@ class _Suspect:
             return
         for (settings, P), rescale in product(candidates[:2], (False, True)):
             settings = replace(settings, rescale=rescale)
+            # Through the noise of rounding, a fit this near does not show other settings.
+            is_as_given = abs(alpha / self.alpha - 1) < 0.02 and rescale == self.settings.rescale
+            if is_as_given and not self.settings.per_row_lambda:
+                continue
             if self._is_float32_rounding(settings, self._rescaled(P) if rescale else P):
                 message = (
                     f"P was made with {_flags(settings)}, and fails with those too. "
@@ -137,8 +145,7 @@ class _Suspect:
         if with_beta:
             FP -= X * dots(X, P)
         _, lam = self._regress(FP / (len(X) - 1), X, -P)
-        given = self.settings.alpha or (self.settings.lam or 0) / self.lam_per_alpha
-        return lam / self.lam_per_alpha if 1e-9 < lam / self.lam_per_alpha < 1e9 else given
+        return lam / self.lam_per_alpha if 1e-9 < lam / self.lam_per_alpha < 1e9 else self.alpha
 
     def _regress(self, target: Array, *terms: Array) -> tuple[float, float]:
         """Least squares for target ≈ a · terms[0] + b · terms[1]."""
@@ -168,20 +175,19 @@ class _Suspect:
             return False
         xp, errors = self.xp, self._errors(self.P, expected)
         N, D = self.X.shape
-        lam = settings.lam or (settings.alpha or 0) * self.lam_per_alpha
-        for by_rows in {N <= D, N <= D and D > 4096}:  # The smaller side, and the D×D one.
-            trials = [self._float32_formula(lam, by_rows, seed) for seed in range(3)]
-            trials = [self._rescaled(P) if settings.rescale else P for P in trials]
-            ours = xp.stack([self._errors(P, expected) for P in trials]).max(axis=0)
-            typical = xp.median(ours)
-            if (
-                (errors <= xp.maximum(LIKE_FLOAT32 * xp.maximum(ours, typical), self.rtol)).all()
-                and xp.median(errors) >= typical / LIKE_FLOAT32
-                and xp.median(errors) < 0.5
-                and not self._is_smooth_deviation(errors)
-            ):
-                return True
-        return False
+        lam = self._lambda_of(settings)
+        trials = []
+        for by_rows, seed in product({N <= D, N <= D and D > 4096}, range(3)):  # Both usual sides.
+            P = self._float32_formula(lam, by_rows, seed)
+            trials.append(self._errors(self._rescaled(P) if settings.rescale else P, expected))
+        ours = xp.nan_to_num(xp.stack(trials), nan=1)  # A breakdown is an error of any size.
+        worst = ours.max(axis=0)
+        ceiling = xp.maximum(LIKE_FLOAT32 * xp.maximum(worst, xp.median(worst)), self.rtol)
+        return bool(
+            (errors <= ceiling).all()
+            and xp.median(ours, axis=1).min() / LIKE_FLOAT32 <= xp.median(errors) < 0.5
+            and not self._is_smooth_deviation(errors)
+        )
 
     def _is_smooth_deviation(self, errors: Array) -> bool:
         """Other settings can be off by no more than rounding is, but a fit removes their error."""
@@ -224,7 +230,7 @@ class _Suspect:
         return self._with_settings("missing-beta", message, settings)
 
     def _with_settings(self, cause: str, message: str, settings: Settings) -> Explanation:
-        lam = settings.lam or (settings.alpha or 0) * self.lam_per_alpha
+        lam = self._lambda_of(settings)
         alpha = settings.alpha or lam / self.lam_per_alpha
         return Explanation(cause, message, alpha, lam, settings.rescale)
 

@@ -36,7 +36,7 @@ class Diagnostics:
     eigenvalues: Array | None
 
 
-class _Redone(NamedTuple):
+class Redone(NamedTuple):
     matrix: int
     rows: Rows
     y: Array
@@ -64,7 +64,7 @@ class Solution:
             if settings.per_row_lambda
             else CholeskyInverse(R, K, self._mu)
         )
-        self._redone: list[_Redone] = []
+        self._redone: list[Redone] = []
         self._scale = None
         self._Y = None
         if R.is_whole:
@@ -134,16 +134,19 @@ class Solution:
     def _measure(self, panel: Panel) -> tuple[slice, Array]:
         return panel.rows, self.R.be.row_dots(panel.X, self.inverse.apply(panel.X, panel.rows))
 
-    def _settle(self, rows: slice) -> list[_Redone]:
+    def _settle(self, rows: slice) -> list[Redone]:
         """Find β for these rows, whose dot products are known, and redo the rows in doubt."""
         R, xp = self.R, self.R.be.xp
         leverage = self._dots[1, :, rows]
         beta = self._beta[:, rows] = self.inverse.beta(leverage)
         sound = xp.minimum(leverage, beta) >= 0  # Kaldi's checks, which a NaN fails too.
-        if not self._is_safe_whatever_the_data():
+        if R.dtype != np.float64 or not is_safe_whatever_the_data(*R.shape[1:], self.settings):
             limit = DOUBT_IN_DOUBLE if R.dtype == np.float64 else DOUBT_IN_SINGLE
             sound &= self.inverse.error(rows, self._dots[..., rows], beta) <= limit
-        all_sound = sound.all()
+        return self._mend(rows, sound)
+
+    def _mend(self, rows: slice, sound: Array) -> list[Redone]:
+        R, all_sound = self.R, sound.all()
         self._check_trace()  # The first wait for the device: everything above is already queued.
         if len(self._unchanged):
             self._dots[1:, self._unchanged, rows], self._beta[self._unchanged, rows] = 0, 1
@@ -162,23 +165,14 @@ class Solution:
             )
         return [self._refine(int(i), rows.start + np.flatnonzero(doubtful[i])) for i in matrices]
 
-    def _is_safe_whatever_the_data(self) -> bool:
-        """α alone bounds the condition number, and the usual α need no estimate of the error."""
-        settings, R = self.settings, self.R
-        if settings.alpha is None or settings.per_row_lambda or R.dtype != np.float64:
-            return False
-        condition = min(1 + R.shape[2] * 2 / settings.alpha, 1e30)
-        growth = condition**1.5 if R.is_wide else condition**2
-        return bool(self.inverse.rounding * growth <= 10 * DOUBT_IN_DOUBLE)
-
-    def _refine(self, i: int, rows: Rows) -> _Redone:
+    def _refine(self, i: int, rows: Rows) -> Redone:
         u, ru = refined_rows(self.inverse, i, rows)
         self._beta[i, rows] = beta = 1 + ru
         u /= beta[:, None]
         self._dots[1, i, rows], self._dots[2, i, rows] = ru / beta, dots(u, u)[:, 0]
-        return _Redone(i, rows, u)
+        return Redone(i, rows, u)
 
-    def _redo_in_double(self, matrices: Rows) -> list[_Redone]:
+    def _redo_in_double(self, matrices: Rows) -> list[Redone]:
         if len(matrices):
             exact = Solution(self.R.matrices(matrices), replace(self.settings, rescale=False))
             assert self._Y is not None
@@ -244,6 +238,14 @@ class Solution:
 
 class _OutOfSingleRange(Exception):
     pass
+
+
+def is_safe_whatever_the_data(N: int, D: int, settings: Settings) -> bool:
+    """α alone bounds the condition number, so the usual α need no estimate of the error."""
+    if settings.alpha is None or settings.per_row_lambda:
+        return False
+    condition = min(1 + 2 * D / settings.alpha, 1e30)
+    return bool(2.0**-53 * condition ** (1.5 if N <= D else 2) <= 10 * DOUBT_IN_DOUBLE)
 
 
 def tries_single(settings: Settings, longer_side: int) -> bool:

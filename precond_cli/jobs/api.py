@@ -1,5 +1,6 @@
 """The Python interface: arrays in memory, computed on the device that holds them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,8 +17,9 @@ from precond_cli.backends.cpu import CPU
 from precond_cli.backends.threads import ordered_map
 from precond_cli.errors import InputError
 from precond_cli.fisher.explain import Explanation, explain
+from precond_cli.fisher.routine import RoutineSolution, is_routine
 from precond_cli.fisher.settings import TRACE_FLOOR, Settings
-from precond_cli.fisher.solver import solve
+from precond_cli.fisher.solver import Solution, solve
 from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.verdict import Standard, judge
 
@@ -78,28 +80,42 @@ def precondition(
     settings = Settings(alpha, lam, rescale, per_row_lambda, precision, eigs)
     be, R = _adopt(R, "R")
     dtype, leading = _result_dtype(R), R.shape[:-2]
+    count = math.prod(leading)
     joined: list[Array] = []
-
-    def work(stack: Stack, part: slice) -> list[Array]:
-        solution = solve(stack, settings)
-        P = solution.panel(solution.R.whole, dtype)
-        found = solution.diagnostics(dtype)
-        if stack.shape[1] == 1:
-            warn("a single row has no others to precondition it, so P is R", stacklevel=4)
-        elif settings.alpha and solution.host_trace.min() < TRACE_FLOOR:
-            warn(f"λ is set from the floor {TRACE_FLOOR:g} on trace(RᵀR)", stacklevel=4)
-        return [P, found.gamma, found.beta, found.lam, found.scale, *[found.eigenvalues] * eigs]
-
     with be.active():
-        for part, arrays in _in_blocks(be, R, work):
-            if part.stop - part.start == np.prod(leading):
+        for part, arrays in _in_blocks(be, R, lambda stack, _: _solve(stack, settings, dtype)):
+            if part == slice(0, count):
                 joined = arrays
                 continue
-            count = int(np.prod(leading))
             joined = joined or [be.xp.empty((count, *a.shape[1:]), a.dtype) for a in arrays]
             for whole, array in zip(joined, arrays, strict=True):
                 whole[part] = array
         return Preconditioned(*(a.reshape(leading + a.shape[1:])[()] for a in joined))
+
+
+def _solve(R: Stack, settings: Settings, dtype: np.dtype[Any]) -> list[Array]:
+    """The fields of `Preconditioned` for a block."""
+
+    def fields(solution: Solution) -> list[Array]:
+        P = solution.panel(solution.R.whole, dtype)
+        found = solution.diagnostics(dtype)
+        arrays = P, found.gamma, found.beta, found.lam, found.scale, found.eigenvalues
+        return [array for array in arrays if array is not None]
+
+    def queue(values: Array) -> list[Array]:
+        solution = RoutineSolution(Stack.of(R.be, values), settings)
+        return [*fields(solution), solution.is_valid]
+
+    if is_routine(R.shape, settings):
+        *arrays, is_valid = R.be.run_recurring(settings, queue, R.fetch(slice(None), slice(None)))
+        if is_valid:
+            return arrays
+    solution = solve(R, settings)
+    if R.shape[1] == 1:
+        warn("a single row has no others to precondition it, so P is R", stacklevel=2)
+    elif settings.alpha and solution.host_trace.min() < TRACE_FLOOR:
+        warn(f"λ is set from the floor {TRACE_FLOOR:g} on trace(RᵀR)", stacklevel=2)
+    return fields(solution)
 
 
 def verify(

@@ -53,7 +53,7 @@ def classify_matrices(
     # Doubles often hold what was computed in singles.
     allowed = min(_ASYMMETRY_ROUNDINGS * rounding, _MOST_ASYMMETRY) if rounding > EPSILON else 1e-6
     with backend.active():
-        solved: Any = backend.xp.linalg.eigh(backend.to_device((H + H.mT) / 2))
+        solved: Any = backend.eigenpairs(backend.to_device((H + H.mT) / 2))
         spectra, steepest = backend.to_host(solved[0]), backend.to_host(solved[1][:, :, 0].copy())
     # By Weyl's inequality, no eigenvalue moves further than the norm of the entries' errors.
     top = abs(spectra).max(axis=1)

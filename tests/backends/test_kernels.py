@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from precond_cli.backends import kernels
+from precond_cli.backends.choice import open_gpu
 from tests.truth import gaussian
 
 
@@ -53,6 +54,18 @@ def test_the_leaf(be, n):
         W = be.to_host(W)
     np.testing.assert_allclose(W[::2], np.linalg.inv(np.linalg.cholesky(A[::2])), atol=1e-12)
     assert not np.isfinite(W[1]).all()
+
+
+@pytest.mark.gpu
+def test_a_host_buffer_may_be_reused_at_once():
+    gpu = open_gpu(0)
+    with gpu.active():
+        buffer, busy = gpu.empty_host((1000,), np.float32), gpu.xp.ones((1, 4096, 4096))
+        buffer[:] = 1
+        gpu.matmul(busy, busy)
+        copied = gpu.to_device(buffer)
+        buffer[:] = 2
+        assert (gpu.to_host(copied) == 1).all()
 
 
 @pytest.mark.parametrize("cols", [1, 3, 8, 31, 300, 513, 5001])

@@ -116,7 +116,7 @@ def test_names_stay_text_on_a_terminal(precond):
         (["R.npy", "--alpha", "much"], "--alpha"),
         (["R.npy", "--max-memory", "lots"], "--max-memory"),
         (["R.npy", "--batch-size", "9" * 30], "--batch-size"),
-        (["R.npy", "--mask", "R.npy"], "the mask is the only array"),
+        (["bad.npz:square", "--mask", "bad.npz:square"], "the mask is the only array"),
         (["R.npy", "--threads", "0"], "--threads"),
         (["R.npy", "--bogus"], "--bogus"),
         (["R.npy", "nan.npy"], "cannot share one output"),
@@ -129,7 +129,7 @@ def test_bad_input(precond, arguments, cause):
     R[700, 3, 2] = np.nan
     np.save("nan.npy", R)
     bad = {"empty": R[0, :0], "vector": R[0, 0], "complex": R[0] * 1j, "text": [["a"]]}
-    np.savez("bad.npz", **bad)
+    np.savez("bad.npz", **bad, square=np.ones((3, 3)))
     (precond.folder / "cut.npy").write_bytes((precond.folder / "R.npy").read_bytes()[:-9])
     before = sorted(os.listdir())
     done = precond("precondition", *arguments, "-o", "P.h5", code=2)

@@ -259,6 +259,20 @@ def test_bad_arguments(R, options, cause):
         precond_cli.precondition(R, **options)
 
 
+@pytest.mark.parametrize("shape", [(200, 300), (3, 40, 20), (5000, 30)])
+@pytest.mark.parametrize("rescale", [False, True])
+def test_repeated_calls_as_in_a_training_loop(be, shape, rescale):
+    """A GPU records the work and replays it. Earlier results must survive, and faults show."""
+    inputs = [gaussian(*shape, seed=seed) for seed in range(5)]
+    with be.active():
+        results = [precond_cli.precondition(be.to_device(R), 4, rescale) for R in inputs]
+        for R, found in zip(inputs, results, strict=True):
+            assert precond_cli.verify(R, be.to_host(found.P), 4, rescale, rtol=1e-7)
+            np.testing.assert_allclose(be.to_host(found.lam), 4 * (R**2).mean((-2, -1)), rtol=1e-5)
+        with pytest.raises(InputError, match="NaN"):
+            precond_cli.precondition(be.to_device(inputs[0] * np.nan), 4, rescale)
+
+
 def test_the_input_is_left_alone(be):
     with be.active():
         R = be.to_device(gaussian(20, 30).astype(float))
