@@ -73,7 +73,7 @@ def gpu_arrays(folder):
         R = {"cupy": data, "torch": torch.from_dlpack(data), "jax": jax.dlpack.from_dlpack(data)}
         truth = Truth(data, cupy)
         errors = {name: truth.error(cupy.from_dlpack(way(R))) for name, way in ways.items()}
-        times = race({name: partial(way, R) for name, way in ways.items()}, 15)
+        times = race({name: partial(way, R) for name, way in ways.items()}, 11)
         # JAX counts at its best, with or without an explicit inverse.
         best = [min(((d, False), (d, True)), key=times.get) for d in ("float32", "float64")]
         cells = [timed(times[name], errors[name], 1e3) for name in ("precond", "torch f32", *best)]

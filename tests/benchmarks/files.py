@@ -16,7 +16,7 @@ SCRIPT = [sys.executable, PEERS / "script.py"]
 KALDI = ["kaldi", "kaldi-threads"] if "KALDI_PREFIX" in os.environ else []
 
 
-def compare(title, folder, shapes, ours, peers, repeats=3):
+def compare(title, folder, shapes, ours, peers):
     """`ours` maps a column's name to its options. Cells are seconds (worst row error)."""
     rivals = [peer for peer in peers if peer != "copy"]
     ratios = [f"best script / {name}" for name in ours] if rivals else []
@@ -38,7 +38,7 @@ def compare(title, folder, shapes, ours, peers, repeats=3):
             target.unlink(missing_ok=True)
             os.sync()
 
-        times = race({name: partial(run, *c) for name, c in commands.items()}, repeats, tidy)
+        times = race({name: partial(run, *c) for name, c in commands.items()}, before=tidy)
         tidy(None)
         source.unlink()
         cells = [times[n] if n == "copy" else timed(times[n], errors[n]) for n in commands]
@@ -53,20 +53,21 @@ def cpu_files(folder):
     compare("CPU, file to file", folder, shapes, ours, ["numpy", *KALDI])
 
 
-def gpu_files(folder):
+def gpu_files(folder, shapes=((1024, 512, 2000), (16384, 128, 300))):
     # The first run of each library compiles its kernels, which no later run repeats.
     for shape in ((16, 512, 2000), (256, 128, 300)):
         source = saved(folder, shape)
         run(*PRECOND, "precondition", source, "-o", os.devnull, "--device", "cuda")
         for library in ("cupy", "torch"):
             run(*SCRIPT, library, source, folder / "P.npy")
-    shapes = [(1024, 512, 2000), (16384, 128, 300)]
     compare("GPU, file to file", folder, shapes, {"precond": []}, ["cupy", "torch", "copy"])
 
 
 def auto(folder):
     shapes = [(512, 2000), (64, 512, 2000), (256, 512, 2000), (4096, 128, 300), (65536, 64, 32)]
     shapes += [(4096, 4096), (8192, 8192), (1000000, 256)]
+    for shape in ((2, 64, 32), (1, 9000, 256), (1, 1100, 1100)):  # To compile the kernels.
+        run(*PRECOND, "precondition", saved(folder, shape), "-o", os.devnull, "--device", "cuda")
     ours = {device: ["--device", device] for device in ("cuda", "cpu", "auto")}
     compare("The choice of device", folder, shapes, ours, [])
 

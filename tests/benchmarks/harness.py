@@ -25,10 +25,10 @@ def run(*command, codes=(0,)):
     return done.stdout.decode()
 
 
-def race(contenders, repeats=3, before=lambda name: None):
+def race(contenders, repeats=None, before=lambda name: None):
     """Each contender's median seconds. They take turns, so that drift affects all alike."""
     times = {name: [] for name in contenders}
-    for _ in range(repeats):
+    for _ in range(int(os.environ.get("BENCH_REPEATS", 3)) if repeats is None else repeats):
         for name, contender in contenders.items():
             before(name)
             start = time.perf_counter()
