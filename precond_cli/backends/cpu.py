@@ -13,7 +13,7 @@ class Cpu(Backend):
     name = "cpu"
     xp = np
     leaf_size = 16
-    block_bytes = 4 << 20
+    block_bytes = 8 << 20
 
     def active(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")

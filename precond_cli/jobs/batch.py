@@ -19,6 +19,7 @@ from precond_cli.jobs.precondition import Target, Task, run_task
 from precond_cli.jobs.provenance import why_stale
 from precond_cli.jobs.summary import Summary
 
+TINY_FILE = 64 << 10
 SMALL_FILE = 16 << 20
 FOOTPRINT_OF_FILE = 32  # At most, as a multiple of its size, unless it is compressed.
 
@@ -187,7 +188,10 @@ def run_here(
         for is_small, run in groupby(zip(tasks, sizes, strict=True), lambda t: 0 < t[1] <= small):
             alike = list(run)
             if is_small and len(alike) >= max(2, engine.threads):
-                for events in ordered_map(alone, (task for task, _ in alike), engine.threads):
+                # Tiny files are mostly Python. A second thread hides the disk, and more only queue.
+                are_tiny = max(size for _, size in alike) < TINY_FILE
+                workers = min(2, engine.threads) if are_tiny else engine.threads
+                for events in ordered_map(alone, (task for task, _ in alike), workers):
                     for event in events:
                         emit(event)
             else:
