@@ -47,6 +47,7 @@ class Cost:
     decomposes: bool
     per_value: int
     gram_bytes: int
+    row_bytes: int
     footprint: int
     prefers_panels: bool
 
@@ -57,6 +58,7 @@ class Cost:
         decomposes = settings.eigs or settings.per_row_lambda or appetite.decomposes
         per_value = appetite.per_value + 3 * array.dtype.itemsize
         gram_bytes = 8 * n * n * (appetite.grams + 3 * decomposes)
+        row_bytes = 8 * appetite.columns * layout.batch
         # A long matrix goes faster in panels, which stay in the caches and share the threads.
         is_long = long > 32 * n and 8 * values > CACHE_FRIENDLY_BYTES
         return Cost(
@@ -67,7 +69,8 @@ class Cost:
             decomposes=decomposes,
             per_value=per_value,
             gram_bytes=gram_bytes,
-            footprint=per_value * values + gram_bytes + 8 * appetite.columns * layout.batch,
+            row_bytes=row_bytes,
+            footprint=per_value * values + gram_bytes + row_bytes,
             prefers_panels=is_long and array.seekable and not tries_single(settings, long),
         )
 
@@ -109,7 +112,8 @@ def _in_panels(
             + ", or cut the rows into minibatches with --batch-size",
         )
     spare = memory - cost.gram_bytes
-    room = spare * 2 // 3
+    # The vectors with a value per row make the panels smaller, but never refuse a matrix.
+    room = max((spare - cost.row_bytes) * 2 // 3, spare // 8)
     worthwhile = min(4 * n, 4096)  # A shorter panel would spend its time adding to K.
     workers = threads if be is CPU and threads > 1 else 0
     in_flight = workers + EXTRA_IN_FLIGHT
