@@ -36,6 +36,8 @@ def _run() -> int:
     resume = threading.Timer(_IMPORT_SECONDS, gc.enable)
     resume.daemon = True
     resume.start()
+    # OpenBLAS's idle threads spin for 2ⁿ cycles. Its default takes cores from our own threads.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     from precond_cli.cli import app
 
     try:
