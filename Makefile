@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/precond hessian "(1 - w1*w2)^2"
 
 test: .venv/installed-dev-$(GPU)
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 
 test-gpu: .venv/installed-dev-$(GPU)
 	$(BIN)/pytest -q -m gpu --require-gpu

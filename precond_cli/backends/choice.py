@@ -17,10 +17,11 @@ from precond_cli.errors import GpuError, InputError
 if TYPE_CHECKING:
     from precond_cli.backends.gpu import Gpu
 
-GPU_START_SECONDS = 1.0
+# Fitted to whole commands on an H100 with 16 cores.
+GPU_START_SECONDS = 0.6
 GPU_CALL_SECONDS = 0.002  # The launches and transfers of one block, however small.
-CPU_FLOPS_PER_THREAD = 3e10
-FILE_BYTES_PER_SECOND = 3e9
+CPU_FLOPS_PER_THREAD = 2e10
+FILE_BYTES_PER_SECOND = 6e9
 
 _opening = threading.Lock()
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,11 @@ from precond_cli.backends import choice
 from precond_cli.backends.cpu import CPU, Cpu
 from precond_cli.cli import app
 from precond_cli.errors import GpuError
+from precond_cli.fisher.settings import Settings
+from precond_cli.jobs.engine import Engine
+from precond_cli.jobs.minibatches import Layout
+from precond_cli.jobs.precondition import APPETITE
+from precond_cli.jobs.resources import Resources
 from tests.truth import gaussian, leave_one_out, worst_error
 
 LARGE = 1e13
@@ -52,6 +58,28 @@ def test_auto_weighs_the_work_against_the_start(install):
     assert choice.Devices("auto", 4, print).pick(1e5, times=1e8) is CPU
     assert choice.Devices("cpu", 4, print).pick(LARGE) is CPU
     assert choice.Devices("cuda", 4, print).pick(1) is gpu
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((512, 2000), "cpu"),
+        ((64, 512, 2000), "cpu"),
+        ((4096, 128, 300), "cpu"),
+        ((65536, 64, 32), "cpu"),
+        ((1000000, 256), "cpu"),
+        ((256, 512, 2000), "cuda:0"),
+        ((16384, 128, 300), "cuda:0"),
+        ((4096, 4096), "cuda:0"),
+        ((8192, 8192), "cuda:0"),
+    ],
+)
+def test_the_choices_for_the_benchmarks_shapes(install, shape, expected):
+    install(StandIn())
+    array = SimpleNamespace(path="", dtype=np.dtype(np.float32), seekable=True)
+    layout = Layout("", None, shape, "float32", Settings())
+    engine = Engine(Resources("auto", 16, 64 << 30), print)
+    assert engine.plan(array, layout, APPETITE).be.name == expected
 
 
 def test_a_long_stream_moves_to_the_gpu(install):

@@ -46,6 +46,9 @@ def cpu_arrays(folder):
 
 def gpu_arrays(folder):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false"
+    )  # Far quicker to compile.
     import cupy
     import jax
     import torch
