@@ -169,7 +169,7 @@ def _blocks(threads: int) -> tuple[int]:
 
 @cache
 def _kernel(device_index: int, name: str, *parameters: object) -> Any:
-    """One instance of a kernel template, compiled on first use and cached on disk by CuPy."""
+    """A kernel template's instance for one device. CuPy compiles it once, and keeps it on disk."""
     instance = kernels.instance(name, *parameters)
     module = cupy.RawModule(code=kernels.source(), name_expressions=[instance])
     return module.get_function(instance)

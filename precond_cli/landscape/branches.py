@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from precond_cli.landscape.budget import Budget
 from precond_cli.landscape.floats import Array, Mask
@@ -31,7 +32,7 @@ def local_dimensions(
     variables: int,
     tolerance: float = CLOSE,
     iterations: int = 30,
-) -> Array:
+) -> NDArray[np.intp]:
     """In how many of the orthonormal `directions` a nudge survives the way back to a root."""
     starts = hits[:, None] + _NUDGE * directions * newton.units
     landing = newton.solve(
@@ -40,7 +41,7 @@ def local_dimensions(
     moves = (landing.points.reshape(starts.shape) - hits[:, None]) / (_NUDGE * newton.units)
     landed = landing.distance.reshape(len(hits), -1, 1) < tolerance
     spread = np.linalg.svd(np.where(landed, moves, 0)[:, :, :variables], compute_uv=False)
-    dimensions: Array = (spread > 0.5).sum(axis=1)
+    dimensions: NDArray[np.intp] = (spread > 0.5).sum(axis=1)
     return dimensions
 
 

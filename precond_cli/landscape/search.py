@@ -154,7 +154,8 @@ class Search:
         hits = landing.points[landing.close]
         hits = hits[self._allowed(hits, slack=1e-4) & np.isfinite(self.loss.values(hits[:, :n]))]
         places = (hits[:, :n] / self.units).round(6) + 0.0
-        return hits[np.sort(np.unique(places, axis=0, return_index=True)[1])]
+        distinct: Array = hits[np.sort(np.unique(places, axis=0, return_index=True)[1])]
+        return distinct
 
     def _allowed(self, points: Array, slack: float) -> Mask:
         n = len(self.units)
