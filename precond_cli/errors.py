@@ -53,6 +53,11 @@ class GpuError(ResourceError):
     """The GPU is missing, unusable or out of memory. The CPU could do the work."""
 
 
+def install_hint(*extras: str) -> str:
+    """How to get any one of these extras."""
+    return "in the source folder, run pip install " + " or ".join(f'".[{e}]"' for e in extras)
+
+
 @contextmanager
 def concerning(where: str | None) -> Iterator[None]:
     """Name `where` in errors that name nothing yet, and translate the system's errors."""

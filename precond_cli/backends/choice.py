@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from precond_cli.backends.allocation import allotted_threads
 from precond_cli.backends.base import Backend, T
 from precond_cli.backends.cpu import CPU
-from precond_cli.errors import GpuError, InputError
+from precond_cli.errors import GpuError, InputError, install_hint
 
 if TYPE_CHECKING:
     from precond_cli.backends.gpu import Gpu
@@ -104,10 +104,7 @@ def _open_gpu(index: int) -> "Gpu":
     if not driver:
         raise GpuError("no NVIDIA driver was found", hint="use --device cpu")
     if not find_spec("cupy"):
-        raise GpuError(
-            "CuPy is not installed",
-            hint='in the source folder, run pip install ".[cuda13]" or ".[cuda12]"',
-        )
+        raise GpuError("CuPy is not installed", hint=install_hint("cuda13", "cuda12"))
     _keep_kernel_cache_usable()
     visible = ctypes.c_int(0)
     starter = threading.Thread(target=_start_context, args=(driver, index, visible))

@@ -9,7 +9,7 @@ import typer
 from precond_cli.cli import figures, loss_options, options
 from precond_cli.cli.loss_options import CONTEXT_SETTINGS
 from precond_cli.cli.options import METHOD, OUTPUT, option
-from precond_cli.cli.report import Report, progress
+from precond_cli.cli.report import Report, progress, wrote
 from precond_cli.errors import InputError
 
 __all__ = ["CONTEXT_SETTINGS", "EXAMPLE", "descend"]
@@ -115,6 +115,7 @@ def descend(
 
     from precond_cli.cli import descend_report
     from precond_cli.fisher.settings import DEFAULT_ALPHA
+    from precond_cli.formats.inputs import files_named
     from precond_cli.formats.outputs import is_stdout
     from precond_cli.jobs.descend import Plan, checked_format, run_all, save
     from precond_cli.landscape.examine import coordinate
@@ -138,7 +139,7 @@ def descend(
         escape=escape,
         best=best,
     )
-    inputs = loss_options.files_named(data, start)
+    inputs = files_named(data, start)
     figures.check_plot(plot, force=force, inputs=inputs)
     if output is not None:
         format = checked_format(output, format, plan, force=force, inputs=inputs)
@@ -164,7 +165,7 @@ def descend(
 
         draw_runs(runs, plot, force=force)
     if written := [path for path in (output, plot) if path and not is_stdout(path)]:
-        report.line(f"Wrote {' and '.join(written)}.", "green")
+        report.line(wrote(written), "green")
 
 
 def _rows(text: str) -> int:

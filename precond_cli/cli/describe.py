@@ -65,8 +65,3 @@ def finite(value: float) -> float | None:
 
 def spread(values: Sequence[float]) -> dict[str, float | None]:
     return dict(zip(("min", "median", "max"), map(finite, values), strict=True))
-
-
-def wrote(paths: Sequence[str]) -> str:
-    names = ["standard output" if path == "-" else path for path in paths]
-    return f"Wrote {' and '.join(names) if len(names) <= 2 else counted(len(names), 'file')}."

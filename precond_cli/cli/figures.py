@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from precond_cli.errors import InputError, ResourceError, concerning
+from precond_cli.errors import InputError, ResourceError, concerning, install_hint
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +29,7 @@ def check_plot(path: str | None, *, force: bool, inputs: Sequence[str] = ()) -> 
     if _format_of(path) not in _FORMATS:
         raise InputError("a picture's name must end in .png, .svg or .pdf", where=path)
     if find_spec("matplotlib") is None:
-        hint = 'in the source folder, run pip install ".[plot]"'
+        hint = install_hint("plot")
         raise ResourceError("--plot needs matplotlib", hint=hint)
     check_target(path, force=force, inputs=inputs)
 

@@ -96,7 +96,9 @@ def hessian(
     if expect not in (None, *Kind):
         raise InputError(f"--expect must be one of {', '.join(Kind)}, not {expect!r}")
     if plot is not None:
-        inputs = loss_options.files_named(data, matrix, gradient, at)
+        from precond_cli.formats.inputs import files_named
+
+        inputs = files_named(data, matrix, gradient, at)
         figures.check_plot(plot, force=force, inputs=inputs)
     report = Report(as_json=as_json, quiet=quiet)
     if matrix is not None:

@@ -104,24 +104,18 @@ def load(
     return load_loss(LossSource(formula, names, data, model, activation), warn)
 
 
-def files_named(*addresses: str | None) -> list[str]:
-    """The paths in these addresses, which no output may replace."""
-    from precond_cli.formats.inputs import split_address
-
-    return [split_address(address)[0] for address in addresses if address]
-
-
 def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
     """Read `1,2`, `x=1,y=2` or an array's address. A model takes one value for all its weights.
 
     Typed values stay text, which `landscape.examine.coordinate` reads exactly.
     """
+    from precond_cli.formats.inputs import split_address
     from precond_cli.jobs.losses import load_point
     from precond_cli.landscape.examine import coordinate
     from precond_cli.landscape.network import Network
 
     with concerning(flag):
-        if re.search(r"\.[a-z]\w*(:|$)", text) and os.path.isfile(files_named(text)[0]):
+        if re.search(r"\.[a-z]\w*(:|$)", text) and os.path.isfile(split_address(text)[0]):
             values: list[str | float] = load_point(text, warn).tolist()
         else:
             values = [*_in_order(_items(text), loss.variables)]

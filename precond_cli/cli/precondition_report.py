@@ -140,7 +140,7 @@ class Reporter:
         if more_notes:
             out.line(f"Note: so it is in {more_notes:,} more.", style="yellow")
         if self._written:
-            out.line(describe.wrote(self._written), style="green")
+            out.line(report.wrote(self._written), style="green")
         if skipped := self._outcomes["skipped"]:
             out.line(f"Skipped {counted(skipped, 'input')}: already done.")
         if failed := self._outcomes["failed"]:

@@ -32,6 +32,11 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def wrote(paths: Sequence[str]) -> str:
+    names = ["standard output" if path == "-" else path for path in paths]
+    return f"Wrote {' and '.join(names) if len(names) <= 2 else counted(len(names), 'file')}."
+
+
 def error(problem: PrecondError) -> None:
     print(f"precond: error: {printable(str(problem))}", file=sys.stderr)
     if problem.hint:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import METHOD, argument, option
-from precond_cli.cli.report import Report, counted, number, progress, warn
+from precond_cli.cli.report import Report, counted, number, progress, warn, wrote
 from precond_cli.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def sweep(
     """Show what each α does to λ, the conditioning, β and the direction of P."""
     from precond_cli.cli.figures import check_plot
     from precond_cli.fisher.settings import Settings
-    from precond_cli.formats.inputs import split_address
+    from precond_cli.formats.inputs import files_named
     from precond_cli.jobs.engine import Engine
     from precond_cli.jobs.resources import Resources, parse_size
     from precond_cli.jobs.sweep import sweep_file
@@ -50,7 +50,7 @@ def sweep(
         append_ones=append_ones,
         transpose=transpose,
     )
-    check_plot(plot, force=force, inputs=[split_address(a)[0] for a in (address, mask) if a])
+    check_plot(plot, force=force, inputs=files_named(address, mask))
     engine = Engine(Resources(device, threads, parse_size(max_memory)), warn)
     out, kept = Report(as_json=as_json, quiet=quiet), []
     with progress("Sweeping", quiet=quiet):
@@ -62,7 +62,7 @@ def sweep(
         from precond_cli.cli.sweep_plot import draw_sweep
 
         draw_sweep(kept, plot, force=force)
-        out.line(f"Wrote {plot}.", style="green")
+        out.line(wrote([plot]), style="green")
 
 
 def _parse_alphas(text: str) -> list[float]:

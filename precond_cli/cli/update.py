@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import METHOD, OUTPUT, argument, option
-from precond_cli.cli.report import Report, counted, number, progress, warn
+from precond_cli.cli.report import Report, counted, number, progress, warn, wrote
 
 if TYPE_CHECKING:
     from precond_cli.jobs.update import Request, Updated
@@ -96,4 +96,4 @@ def _report(request: "Request", updated: "Updated", out: Report) -> None:
             ("angle to plain gradient", angle),
         ]
     )
-    out.line(describe.wrote([request.output]), style="green")
+    out.line(wrote([request.output]), style="green")

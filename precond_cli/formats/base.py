@@ -5,6 +5,7 @@ its other axes, in C order, give the rows. A 1-D array is one row, and a 0-D arr
 """
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
@@ -41,6 +42,12 @@ class StoredArray(ABC):
     @property
     def label(self) -> str:
         return self.path if self.name is None else f"{self.path}:{self.name}"
+
+    def is_same_as(self, other: "StoredArray") -> bool:
+        """Whether both are one array of one file, however its path is spelt."""
+        paths = self.path, other.path
+        is_in_files = self.name == other.name and all(map(os.path.isfile, paths))
+        return is_in_files and os.path.samefile(*paths)
 
     @abstractmethod
     def read_into(self, out: NDArray[Any], row: int, column: int = 0) -> None:

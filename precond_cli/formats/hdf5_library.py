@@ -8,7 +8,7 @@ from typing import Any
 
 from h5py import h5f, h5fd, h5p, h5z
 
-from precond_cli.errors import InputError, PrecondError
+from precond_cli.errors import InputError, PrecondError, install_hint
 from precond_cli.formats.layout import name_text
 from precond_cli.formats.source import FileSource
 
@@ -85,7 +85,7 @@ def require_filters(creation: Any) -> None:
         try:
             import hdf5plugin  # noqa: F401  (Importing it registers its filters.)
         except ImportError:
-            hint = 'in the source folder, run pip install ".[hdf5plugin]"'
+            hint = install_hint("hdf5plugin")
             raise InputError(f"{cause}, which needs hdf5plugin", hint=hint) from None
         if not h5z.filter_avail(code):
             hint = "point HDF5_PLUGIN_PATH at the folder that holds the filter"

@@ -33,6 +33,11 @@ def split_address(address: str) -> tuple[str, str | None]:
     return address, None
 
 
+def files_named(*addresses: str | None) -> list[str]:
+    """The files behind the addresses that were given, which no output may replace."""
+    return [split_address(address)[0] for address in addresses if address]
+
+
 @contextmanager
 def open_arrays(address: str, *, min_dims: int = 2, warn: Warn) -> Iterator[Iterator[StoredArray]]:
     """The arrays, one by one. Those that are seekable can be read until the context closes."""

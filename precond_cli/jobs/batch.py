@@ -11,7 +11,7 @@ from precond_cli.backends.threads import ordered_map
 from precond_cli.errors import InputError, PrecondError, concerning
 from precond_cli.fisher.settings import Settings
 from precond_cli.formats.atomic import InputFiles, check_target, remove_litter
-from precond_cli.formats.inputs import split_address
+from precond_cli.formats.inputs import files_named, split_address
 from precond_cli.formats.outputs import CONTAINERS, is_stream, output_format
 from precond_cli.jobs.engine import Engine, file_size
 from precond_cli.jobs.masks import Mask
@@ -125,7 +125,7 @@ def triage(
     skip_existing: bool,
 ) -> list[Task]:
     """Before any work: the tasks that are to be done. The others get their outcomes at once."""
-    protected = InputFiles(split_address(address)[0] for address in everything)
+    protected = InputFiles(files_named(*everything))
     for task in tasks if skip_existing else ():
         if not task.targets:
             raise InputError("--skip-existing needs -o or --out-dir")
@@ -174,7 +174,7 @@ def run_here(
 ) -> None:
     """A large file gets all the threads, and small files get one each."""
     mask = Mask.load(settings.mask, emit)
-    sizes = [sum(file_size(split_address(address)[0]) for address in t.inputs) for t in tasks]
+    sizes = [sum(map(file_size, files_named(*task.inputs))) for task in tasks]
     small = min(SMALL_FILE, engine.memory // (FOOTPRINT_OF_FILE * engine.threads))
 
     def alone(task: Task) -> list[Event]:

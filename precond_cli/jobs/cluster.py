@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from precond_cli.errors import InputError, PrecondError, ResourceError
+from precond_cli.errors import InputError, PrecondError, ResourceError, install_hint
 from precond_cli.fisher.settings import Settings
 from precond_cli.formats.inputs import split_address
 from precond_cli.formats.outputs import is_stream
@@ -28,7 +28,7 @@ def run_on_cluster(
     try:
         import distributed
     except ImportError as error:
-        hint = 'in the source folder, run pip install ".[cluster]"'
+        hint = install_hint("cluster")
         raise ResourceError("--scheduler needs Dask", hint=hint) from error
     dask: Any = distributed
     travelling = [_with_absolute_paths(task) for task in tasks]

@@ -1,7 +1,6 @@
 """Masks, which tell real rows from padding."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ class Mask:
     """One mask, read once. It serves every array whose rows it fits, as the layers of a batch."""
 
     def __init__(self, array: StoredArray) -> None:
-        self.address, self._path, self._name = array.label, array.path, array.name
+        self.array, self.address = array, array.label
         with concerning(array.label):
             values = array.read()
         if not (np.isfinite(values) & (values >= 0)).all():
@@ -38,11 +37,6 @@ class Mask:
         mask.address = address
         return mask
 
-    def is_stored_as(self, array: StoredArray) -> bool:
-        paths = array.path, self._path
-        is_in_files = all(map(os.path.isfile, paths))
-        return array.name == self._name and is_in_files and os.path.samefile(*paths)
-
     def rows_of(self, layout: Layout) -> NDArray[Any]:
         """One flag for each of the array's rows."""
         shape, real = layout.row_shape, self._real
@@ -60,7 +54,7 @@ def without_mask(arrays: Iterable[StoredArray], mask: Mask | None) -> Iterator[S
     """A mask that sits among the inputs is not one of them."""
     found = False
     for array in arrays:
-        if not (mask and mask.is_stored_as(array)):
+        if not (mask and array.is_same_as(mask.array)):
             found = True
             yield array
     if mask and not found:

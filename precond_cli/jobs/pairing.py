@@ -1,7 +1,6 @@
 """Which array of a file of results goes with which input."""
 
 import math
-import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -13,10 +12,10 @@ from numpy.typing import NDArray
 from precond_cli.errors import InputError
 from precond_cli.formats.base import UNNAMED, StoredArray
 from precond_cli.formats.inputs import spooled
+from precond_cli.formats.layout import FIELDS
 from precond_cli.jobs.runs import rectangles
 
 COMPANIONS = ("gamma", "beta", "mask")
-_FIELDS = (*COMPANIONS, "lambda", "scale", "eigenvalues")
 
 
 class Partner(NamedTuple):
@@ -105,7 +104,7 @@ class Partners:
         """The unpaired arrays that could be a P."""
         keys = [key for key, array in self._waiting.items() if len(array.shape) >= 2]
         named_P = [key for key in keys if posixpath.basename(key) == "P"]
-        return named_P or [key for key in keys if posixpath.basename(key) not in (*_FIELDS, "R")]
+        return named_P or [key for key in keys if posixpath.basename(key) not in (*FIELDS, "R")]
 
     def _look_further(self) -> bool:
         """Go on to a pipe's next array, keeping a copy of one that has not been asked for yet."""
@@ -144,7 +143,7 @@ class Partners:
     def _find(self, R: StoredArray, *wanted: str) -> str | None:
         while True:
             for key in wanted:
-                if key in self._waiting and not _are_the_same(self._waiting[key], R):
+                if key in self._waiting and not R.is_same_as(self._waiting[key]):
                     return key
             if not self._look_further():
                 return None
@@ -157,8 +156,3 @@ class Partners:
             where=R.label,
             hint="arrays are paired by name; choose a pair with FILE:NAME",
         )
-
-
-def _are_the_same(a: StoredArray, b: StoredArray) -> bool:
-    paths = a.path, b.path
-    return a.name == b.name and all(map(os.path.isfile, paths)) and os.path.samefile(*paths)

@@ -14,7 +14,7 @@ from precond_cli.fisher.settings import Settings, require_positive
 from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.update import angle_to_gradient, layer_update
 from precond_cli.formats.atomic import check_target
-from precond_cli.formats.inputs import open_array, split_address
+from precond_cli.formats.inputs import files_named, open_array
 from precond_cli.formats.outputs import open_output, output_format
 from precond_cli.jobs.engine import Engine
 from precond_cli.jobs.masks import Mask
@@ -51,10 +51,8 @@ class Updated:
 
 def update_files(request: Request, engine: Engine) -> Updated:
     format = output_format(request.output, request.format)
-    addresses = [request.inputs, request.gradients, *filter(None, [request.settings.mask])]
-    check_target(
-        request.output, force=request.force, inputs=[split_address(a)[0] for a in addresses]
-    )
+    inputs = files_named(request.inputs, request.gradients, request.settings.mask)
+    check_target(request.output, force=request.force, inputs=inputs)
     with ExitStack() as cleanup, engine.limiting_blas():
         X, G = readers = _open(request, engine, cleanup)
         be, per_block = _plan(X.layout, G.layout, engine)
