@@ -1,43 +1,25 @@
 """The process: signals, and exceptions to exit codes."""
 
-import gc
 import io
 import os
 import signal
 import sys
-import threading
 from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
+from precond_cli import process
 from precond_cli.cli import report
 from precond_cli.errors import ExitCode, PrecondError, concerning
-
-_IMPORT_SECONDS = 0.2
-
-
-def _leave(code: int) -> NoReturn:
-    """Exit without waiting for threads, which may be blocked on a pipe or deep in BLAS."""
-    # Without this module nothing has been written, and a signal handler must not import.
-    atomic = sys.modules.get("precond_cli.formats.atomic")
-    if discard := getattr(atomic, "discard_unfinished", None):
-        discard()
-    os._exit(code)
 
 
 def _on_signal(number: int, _: FrameType | None) -> None:
     report.restore_cursor()
-    _leave(128 + number)
+    process.leave(128 + number)
 
 
 def _run() -> int:
-    # Imports make no garbage, and searching them for some takes a tenth of a small job's time.
-    gc.disable()
-    resume = threading.Timer(_IMPORT_SECONDS, gc.enable)
-    resume.daemon = True
-    resume.start()
-    # OpenBLAS's idle threads spin for 2ⁿ cycles. Its default takes cores from our own threads.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    process.start_quickly()
     from precond_cli.cli import app
 
     try:
@@ -77,7 +59,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    _leave(code)
+    process.leave(code)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,24 @@
+import ctypes
 import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from precond_cli.backends import choice
 from precond_cli.backends.choice import open_gpu
 from precond_cli.backends.cpu import CPU
 from precond_cli.errors import ResourceError
 
 ROOT = Path(__file__).parents[1]
+STAND_IN = ROOT / "tests/stand_in"
+GPUS = [pytest.param("cuda", marks=pytest.mark.gpu), "stand-in"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -20,13 +27,13 @@ settings.load_profile("seeded")
 class Command:
     """The real `precond`, run in a folder of its own."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, with_stand_in=False):
         self.folder = folder
         self.argv = [sys.executable, "-m", "precond_cli"]
         # Users' Pythons buffer their output and cache their byte code.
         unusual = ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
         self.env = {name: value for name, value in os.environ.items() if name not in unusual}
-        paths = [str(ROOT), os.environ.get("PYTHONPATH")]
+        paths = [str(ROOT), with_stand_in and str(STAND_IN), os.environ.get("PYTHONPATH")]
         self.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
     def __call__(self, *arguments, code=0, env=None, text=True, **options):
@@ -52,6 +59,13 @@ class Command:
         command = [*self.argv, *map(str, arguments)]
         return subprocess.Popen(command, cwd=self.folder, env=self.env, **options)
 
+    def peak_megabytes(self, *arguments, **options):
+        """Run to the end, which must be exit 0, and give the peak resident memory."""
+        measure = [sys.executable, ROOT / "tests/benchmarks/peers/measure.py"]
+        command = [*measure, *self.argv, *map(str, arguments)]
+        printed = subprocess.check_output(command, cwd=self.folder, env=self.env, **options)
+        return float(printed.split()[1])
+
     def shell(self, script):
         """Run a bash script in which `precond` is this command."""
         prelude = f'set -o pipefail; precond() {{ "{sys.executable}" -m precond_cli "$@"; }}\n'
@@ -66,15 +80,42 @@ class Command:
 
 
 @pytest.fixture
-def precond(tmp_path, monkeypatch):
+def precond(tmp_path, monkeypatch, request):
     """The command. The test runs in the same folder, so plain file names work."""
     monkeypatch.chdir(tmp_path)
-    return Command(tmp_path)
+    return Command(tmp_path, with_stand_in="stand-in" in request.node.name)
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@contextmanager
+def stand_in_installed():
+    if not why_no_gpu():
+        pytest.skip("a process holds one CuPy, and this one has the real one")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(STAND_IN)
+        patch.setattr(ctypes, "CDLL", import_module("fake_libraries").Library)
+        patch.setattr(choice, "_driver", cache(choice._driver.__wrapped__))
+        patch.setattr(choice, "_open_gpu", cache(choice._open_gpu.__wrapped__))
+        yield
+
+
+@pytest.fixture(scope="module", params=["cpu", *GPUS])
 def device(request):
-    return request.param
+    """The value of --device."""
+    with stand_in_installed() if request.param == "stand-in" else nullcontext():
+        yield "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request):
+    with stand_in_installed() if request.param == "stand-in" else nullcontext():
+        yield open_gpu(0)
+
+
+@pytest.fixture
+def stand_in():
+    """The stand-in's `cupy`."""
+    with stand_in_installed():
+        yield open_gpu(0).xp
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +128,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.getoption("--require-gpu") and (reason := why_no_gpu()):
+    reason = why_no_gpu()  # Asked now, before the stand-in can answer.
+    if reason and config.getoption("--require-gpu"):
         pytest.exit(f"no usable GPU: {reason}", returncode=1)
 
 
@@ -98,6 +140,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"no usable GPU: {reason}"))
 
 
+@cache
 def why_no_gpu():
     try:
         open_gpu(0)

@@ -7,22 +7,46 @@ import pytest
 from tests.truth import ROOT
 
 PACKAGE = ROOT / "precond_cli"
-RANKS = {"errors": 0, "backends": 1, "fisher": 2, "landscape": 2, "formats": 2, "jobs": 3, "cli": 4}
+RANKS = {"errors": 0, "process": 0, "backends": 1, "fisher": 2, "landscape": 2, "formats": 2}
+RANKS |= {"jobs": 3, "cli": 4, "__init__": 5, "__main__": 5}
 HOMES = {"typer": "cli", "rich": "cli", "matplotlib": "cli", "cupy": "backends", "h5py": "formats"}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield node.module.split(".")
+def faults(source, layer):
+    """The imports in a module of this layer that break the rules."""
+    for node in ast.walk(ast.parse(source)):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        prefix = f"{'.' * node.level}{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        for name in (prefix + alias.name for alias in node.names):
+            top, inner, *_ = [*name.split("."), layer]
+            is_upward = top == "precond_cli" and inner != layer and RANKS[inner] >= RANKS[layer]
+            if is_upward or not top or HOMES.get(top, layer) != layer:
+                yield name
 
 
-@pytest.mark.parametrize("layer", [layer for layer in RANKS if layer != "errors"])
+@pytest.mark.parametrize("layer", RANKS)
 def test_imports_point_one_way(layer):
-    for path in (PACKAGE / layer).glob("*.py"):
-        for top, *rest in imports(path):
-            assert HOMES.get(top, layer) == layer, (path.name, top)
-            if top == "precond_cli" and rest and rest[0] != layer:
-                assert RANKS[rest[0]] < RANKS[layer], (path.name, rest)
+    paths = [*PACKAGE.glob(f"{layer}.py"), *(PACKAGE / layer).rglob("*.py")]
+    assert paths
+    found = {path: list(faults(path.read_text(encoding="utf-8"), layer)) for path in paths}
+    assert {path: names for path, names in found.items() if names} == {}
+
+
+def test_every_layer_has_a_rank():
+    layers = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
+    assert {layer.removesuffix(".py") for layer in layers} == RANKS.keys()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from precond_cli import jobs",
+        "import precond_cli.formats.npy",
+        "def late():\n from precond_cli.cli.app import run",
+        "from ..jobs import plan",
+        "from cupy.cuda import cublas",
+    ],
+)
+def test_each_way_of_breaking_the_rules_is_seen(source):
+    assert list(faults(source, "fisher"))

@@ -27,6 +27,7 @@ from precond_cli.formats.targets import (
     final_path,
     status_of,
 )
+from precond_cli.process import exit_hooks
 
 __all__ = ["InputFiles", "check_target", "discard_unfinished", "remove_litter", "replacing"]
 
@@ -210,3 +211,6 @@ def discard_unfinished() -> None:
         time.sleep(0.001)
     for name in _unfinished.copy():
         _remove(name)
+
+
+exit_hooks.append(discard_unfinished)

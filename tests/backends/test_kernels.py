@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from precond_cli.backends import kernels
-from precond_cli.backends.choice import open_gpu
 from tests.truth import gaussian
 
 
@@ -56,11 +55,10 @@ def test_the_leaf(be, n):
     assert not np.isfinite(W[1]).all()
 
 
-@pytest.mark.gpu
-def test_a_host_buffer_may_be_reused_at_once():
-    gpu = open_gpu(0)
+def test_a_host_buffer_may_be_reused_at_once(gpu):
+    side = 16 if "stand_in" in gpu.xp.__file__ else 4096  # A real GPU has to be kept busy.
     with gpu.active():
-        buffer, busy = gpu.empty_host((1000,), np.float32), gpu.xp.ones((1, 4096, 4096))
+        buffer, busy = gpu.empty_host((1000,), np.float32), gpu.xp.ones((1, side, side))
         buffer[:] = 1
         gpu.matmul(busy, busy)
         copied = gpu.to_device(buffer)

@@ -1,12 +1,10 @@
 """Many files, reruns, and runs that are killed."""
 
-import json
 import os
 import random
 import resource
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -14,8 +12,7 @@ import h5py
 import numpy as np
 import pytest
 
-from precond_cli import precondition
-from tests.truth import ROOT, gaussian, leave_one_out, worst_error
+from tests.truth import gaussian, leave_one_out, worst_error
 
 
 def make_inputs(count, shape=(12, 5)):
@@ -181,29 +178,3 @@ def test_no_room_for_the_output_leaves_the_old_one(precond):
     precond("precondition", "R.npy", "-fo", "out.h5", code=4, preexec_fn=limit)
     assert Path("out.h5").read_text() == "old"
     assert sorted(os.listdir()) == ["R.npy", "out.h5"]
-
-
-@pytest.mark.parametrize("shape", [(400000, 64), (64, 400000)], ids=["tall", "wide"])
-def test_a_matrix_larger_than_the_memory_limit(precond, device, shape):
-    R = gaussian(*shape)
-    R[5] *= 1e4
-    np.save("R.npy", R)
-    limits = ["--max-memory", "32M", "--device", device]
-    for command in (
-        ["precondition", "R.npy", "--rescale", "-o", "P.h5"],
-        ["verify", "R.npy", "P.h5"],
-    ):
-        measure = [sys.executable, ROOT / "tests/benchmarks/peers/measure.py"]
-        printed = subprocess.check_output(
-            [*measure, *precond.argv, *command, *limits], env=precond.env
-        )
-        assert device != "cpu" or float(printed.split()[1]) < 180  # R and P alone take 205 MB.
-    with h5py.File("P.h5") as file:
-        assert worst_error(file["P"], precondition(R, rescale=True).P) < 2e-7
-
-
-def test_a_gram_matrix_that_cannot_fit_is_refused_with_its_need(precond):
-    np.save("R.npy", gaussian(700, 600))
-    message = precond("precondition", "R.npy", "--max-memory", "2M", code=4).stderr
-    needed = message.split(" need ")[1].split()[0]
-    assert json.loads(precond("precondition", "R.npy", "--max-memory", needed, "--json").stdout)

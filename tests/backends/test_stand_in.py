@@ -1,0 +1,86 @@
+"""The stand-in for CuPy refuses what CuPy does, and so catches mistakes in driving a device."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import precond_cli
+from precond_cli.backends.choice import open_gpu
+from tests.truth import gaussian
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        np.asarray,
+        np.flatnonzero,
+        lambda a: a + np.ones(3),
+        lambda a: np.ones(3) * a,
+        lambda a: np.vecdot(a, a),
+        lambda a: a.__setitem__(slice(None), np.ones(3)),
+        lambda a: a.sum(where=a > 0),
+        lambda a: a.resize(3),
+    ],
+)
+def test_arrays_refuse_what_only_numpy_allows(stand_in, mistake):
+    mistake(np.ones(3))
+    with pytest.raises((TypeError, AttributeError)):
+        mistake(stand_in.ones(3))
+
+
+def while_recording(cupy, work):
+    stream = cupy.cuda.Stream()
+    stream.begin_capture()
+    try:
+        result = work()
+    finally:
+        graph = stream.end_capture()
+    return graph, result
+
+
+@pytest.mark.parametrize(
+    "mistake", [lambda a: bool(a.all()), lambda a: a[a > 0], lambda a: a[[0]], lambda a: a @ a]
+)
+def test_a_recording_refuses_to_wait(stand_in, mistake):
+    array = stand_in.ones(3)
+    mistake(array)
+    with pytest.raises(RuntimeError, match="StreamCaptureUnsupported"):
+        while_recording(stand_in, lambda: mistake(array))
+
+
+def test_a_recording_refuses_a_new_handle(stand_in):
+    errors, ones = [], stand_in.ones((1, 2, 2))
+
+    def in_a_new_thread():
+        try:
+            while_recording(stand_in, lambda: open_gpu(0).matmul(ones, ones))
+        except RuntimeError as error:
+            errors.append(str(error))
+
+    thread = threading.Thread(target=in_a_new_thread)
+    thread.start()
+    thread.join()
+    assert errors == ["cudaErrorStreamCaptureUnsupported: a new cuBLAS handle"]
+
+
+def test_a_graph_replays_on_its_own_memory(stand_in):
+    array = stand_in.ones(3)
+    graph, doubled = while_recording(stand_in, lambda: (2 * array)[1:].sum())
+    array[...] = 5
+    graph.launch()
+    assert float(doubled) == 20
+
+
+def test_an_upload_from_pinned_memory_is_only_queued(stand_in):
+    buffer, array = open_gpu(0).empty_host((3,), float), stand_in.empty(3)
+    array.set(buffer)
+    buffer[:] = 7
+    assert array.get().tolist() == [7, 7, 7]
+
+
+def test_recurring_calls_do_replay_a_graph(stand_in):
+    before = stand_in._device.Graph.launches
+    for _ in range(5):
+        precond_cli.precondition(stand_in.asarray(gaussian(7, 5)))
+    assert stand_in._device.Graph.launches == before + 3

@@ -1,0 +1,64 @@
+"""A stand-in for CuPy: see ../README.md."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from cupy import _device, cuda
+from cupy._arrays import ndarray, on_device
+from cupy._twins import RawModule
+
+__all__ = ["RawModule", "cuda", "ndarray"]
+
+for _name in (
+    *("arange", "arctan2", "ascontiguousarray", "broadcast_to", "concatenate", "degrees", "eye"),
+    *("full", "isfinite", "isnan", "maximum", "median", "minimum", "nan_to_num", "ones", "sqrt"),
+    *("stack", "where", "zeros", "zeros_like"),
+    *("add", "subtract", "multiply", "divide", "less", "less_equal", "greater", "greater_equal"),
+):
+    globals()[_name] = on_device(getattr(np, _name))
+
+
+def _without_checks(solver):
+    """By default CuPy does not wait to hear of a singular matrix."""
+
+    def solve(*arrays):
+        try:
+            return solver(*arrays)
+        except np.linalg.LinAlgError:
+            return np.full_like(arrays[-1], np.nan)
+
+    return solve
+
+
+linalg = SimpleNamespace(
+    eigh=on_device(np.linalg.eigh, recordable=False),
+    eigvalsh=on_device(np.linalg.eigvalsh, recordable=False),
+    inv=on_device(_without_checks(np.linalg.inv), recordable=False),
+    solve=on_device(_without_checks(np.linalg.solve), recordable=False),
+)
+get_default_memory_pool = cuda.MemoryPool
+
+
+def empty(shape, dtype=float):
+    """Aligned as device memory is, and full of NaN, so that a value never written shows."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.full(size + 256, 255, np.uint8)
+    _device.record(lambda: memory)  # A graph keeps its memory.
+    return ndarray(np.ndarray(shape, dtype, memory, -memory.ctypes.data % 256))
+
+
+def asarray(values):
+    if isinstance(values, ndarray):
+        return values
+    values = np.array(values)
+    array = empty(values.shape, values.dtype)
+    array.set(values)
+    return array
+
+
+def asnumpy(array, out=None):
+    if out is None:
+        return array.get() if isinstance(array, ndarray) else np.asarray(array)
+    out[...] = array.get()
+    return out

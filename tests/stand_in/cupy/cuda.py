@@ -1,0 +1,61 @@
+"""Streams, devices, memory and errors."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+from cupy import _device
+
+
+class Stream(nullcontext):
+    ptr = 0
+
+    def __init__(self, non_blocking=False):
+        super().__init__()
+
+    def synchronize(self):
+        _device.wait()
+
+    def begin_capture(self):
+        _device.this_thread.graph = _device.Graph()
+
+    def end_capture(self):
+        graph, _device.this_thread.graph = _device.this_thread.graph, None
+        return graph
+
+
+class Device(nullcontext):
+    @property
+    def attributes(self):
+        return {"MultiProcessorCount": 132, "SingleToDoublePrecisionPerfRatio": 2}
+
+
+class MemoryPool:
+    malloc = None
+
+    def free_bytes(self):
+        return 0
+
+
+def _cublas_handle():
+    if not _device.this_thread.has_handle:
+        _device.refuse_while_recording("a new cuBLAS handle")
+        _device.this_thread.has_handle = True
+    return 1
+
+
+def _errors(*names, base=RuntimeError):
+    return SimpleNamespace(**{name: type(name, (base,), {}) for name in names})
+
+
+get_current_stream = Stream
+using_allocator = nullcontext
+device = SimpleNamespace(get_cublas_handle=_cublas_handle)
+runtime = SimpleNamespace(
+    CUDARuntimeError=_device.CUDARuntimeError,
+    runtimeGetVersion=lambda: 13000,
+    memGetInfo=lambda: (16 << 30, 16 << 30),
+)
+memory = _errors("OutOfMemoryError", base=MemoryError)
+driver = _errors("CUDADriverError")
+compiler = _errors("CompileException", base=Exception)
+cublas = _errors("CUBLASError")
