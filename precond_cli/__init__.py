@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from precond_cli.errors import InputError, NumericalError, PrecondError, ResourceError
 
 if TYPE_CHECKING:
-    from precond_cli.jobs.api import precondition, verify
-    from precond_cli.landscape.api import critical_points
+    from precond_cli.api import precondition, verify
+    from precond_cli.landscape.critical_points import critical_points
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `precond --help` imports no NumPy.
-_HOMES = {"precondition": "jobs.api", "verify": "jobs.api", "critical_points": "landscape.api"}
+_HOMES = {"precondition": "api", "verify": "api", "critical_points": "landscape.critical_points"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,8 +9,8 @@ from types import FrameType
 from typing import NoReturn
 
 from precond_cli import process
-from precond_cli.cli import report
-from precond_cli.errors import ExitCode, PrecondError, concerning
+from precond_cli.cli.reports import report
+from precond_cli.errors import ExitCode, PrecondError, error_context
 
 
 def _on_signal(number: int, _: FrameType | None) -> None:
@@ -23,7 +23,7 @@ def _run() -> int:
     from precond_cli.cli import app
 
     try:
-        with concerning(None):
+        with error_context(None):
             code = app.run(sys.argv[1:])
             sys.stdout.flush()
     except PrecondError as error:

@@ -59,7 +59,7 @@ def install_hint(*extras: str) -> str:
 
 
 @contextmanager
-def concerning(where: str | None) -> Iterator[None]:
+def error_context(where: str | None) -> Iterator[None]:
     """Name `where` in errors that name nothing yet, and translate the system's errors."""
     try:
         yield

@@ -119,7 +119,7 @@ def stand_in():
 
 
 @pytest.fixture(scope="module")
-def be(device):
+def backend(device):
     return CPU if device == "cpu" else open_gpu(0)
 
 

@@ -40,7 +40,7 @@ def check_installed(requirement, folder):
 def test_from_a_wheel(source, tmp_path):
     subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source], check=True)
     [wheel] = tmp_path.glob("precond_cli-*.whl")
-    assert "precond_cli/backends/kernels.cu" in zipfile.ZipFile(wheel).namelist()
+    assert "precond_cli/backends/cuda/kernels.cu" in zipfile.ZipFile(wheel).namelist()
     check_installed(wheel, tmp_path)
 
 

@@ -15,7 +15,7 @@ from precond_cli.backends.cpu import CPU
 from precond_cli.errors import GpuError, InputError, install_hint
 
 if TYPE_CHECKING:
-    from precond_cli.backends.gpu import Gpu
+    from precond_cli.backends.cuda.gpu import Gpu
 
 # Fitted to whole commands on an H100 with 16 cores.
 GPU_START_SECONDS = 0.6
@@ -61,13 +61,13 @@ class Devices:
         self._may_choose_gpu = gpu.double_flops() > self._cpu_flops
         return gpu if self._may_choose_gpu else CPU
 
-    def attempt(self, be: Backend, work: Callable[[Backend], T]) -> T:
+    def attempt(self, backend: Backend, work: Callable[[Backend], T]) -> T:
         """Do the work on `be`, or on the CPU if `auto` chose a GPU that fails."""
-        if be is CPU or self._required:
-            return work(be)
+        if backend is CPU or self._required:
+            return work(backend)
         if self._may_choose_gpu:
             try:
-                return work(be)
+                return work(backend)
             except GpuError as error:
                 self._give_up(error)
         return work(CPU)
@@ -110,7 +110,7 @@ def _open_gpu(index: int) -> "Gpu":
     starter = threading.Thread(target=_start_context, args=(driver, index, visible))
     starter.start()  # The context and the import each take about as long, so they overlap.
     try:
-        from precond_cli.backends.gpu import Gpu
+        from precond_cli.backends.cuda.gpu import Gpu
 
         starter.join()
         if index >= visible.value:

@@ -9,7 +9,7 @@ import typer.main
 import precond_cli
 from precond_cli.errors import ExitCode, InputError
 
-# Each is a module here, with a function of the same name and an EXAMPLE for its help.
+# Each is a module of `commands`, with a function of the same name and an EXAMPLE for its help.
 COMMANDS = ("precondition", "verify", "update", "sweep", "hessian", "descend")
 
 
@@ -37,7 +37,7 @@ def build(names: tuple[str, ...] = COMMANDS) -> Any:
     )
     app.callback()(_root)
     for name in names:
-        module = import_module(f"precond_cli.cli.{name}")
+        module = import_module(f"precond_cli.cli.commands.{name}")
         app.command(
             name,
             epilog=f"Example: {module.EXAMPLE}",

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from precond_cli.cli.options import METHOD, option
-from precond_cli.cli.report import counted, warn
-from precond_cli.errors import InputError, concerning
+from precond_cli.cli.reports.report import counted, warn
+from precond_cli.errors import InputError, error_context
 
 if TYPE_CHECKING:
-    from precond_cli.landscape.loss import Loss
+    from precond_cli.landscape.losses.loss import Loss
 
 LOSS = "Loss"
 
@@ -112,9 +112,9 @@ def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
     from precond_cli.formats.inputs import split_address
     from precond_cli.jobs.losses import load_point
     from precond_cli.landscape.examine import coordinate
-    from precond_cli.landscape.network import Network
+    from precond_cli.landscape.losses.network import Network
 
-    with concerning(flag):
+    with error_context(flag):
         if re.search(r"\.[a-z]\w*(:|$)", text) and os.path.isfile(split_address(text)[0]):
             values: list[str | float] = load_point(text, warn).tolist()
         else:
@@ -138,7 +138,7 @@ def _items(text: str) -> list[str]:
 
 
 def _in_order(items: list[str], variables: Sequence[str]) -> list[str]:
-    from precond_cli.landscape.tokens import plain_name
+    from precond_cli.landscape.formula.tokens import plain_name
 
     if not any("=" in item for item in items):
         return items
@@ -161,10 +161,10 @@ def _in_order(items: list[str], variables: Sequence[str]) -> list[str]:
 def box_limits(texts: Sequence[str], loss: "Loss") -> dict[str, tuple[float, float]]:
     """Read `LO,HI` for all variables and `x=LO,HI` for one. The named ranges win."""
     from precond_cli.landscape.examine import coordinate
-    from precond_cli.landscape.tokens import plain_name
+    from precond_cli.landscape.formula.tokens import plain_name
 
     general, named = {}, {}
-    with concerning("--box"):
+    with error_context("--box"):
         for text in texts:
             items = _items(text)
             if len(items) % 2 or (len(items) > 2 and not all("=" in i for i in items[2::2])):

@@ -16,20 +16,20 @@ def diagonal(A: Array) -> Array:
     return A.reshape(len(A), -1)[:, :: A.shape[-1] + 1]
 
 
-def inverse_factor(be: Backend, A: Array, W: Array) -> None:
+def inverse_factor(backend: Backend, A: Array, W: Array) -> None:
     """Fill zeroed W with inv(cholesky(A)). Reads A's lower triangle and destroys it."""
     n = A.shape[-1]
-    if n <= be.leaf_size:
-        be.leaf_inverse_factor(A, W)
+    if n <= backend.leaf_size:
+        backend.leaf_inverse_factor(A, W)
         return
-    half = -(-n // (2 * be.leaf_size)) * be.leaf_size
+    half = -(-n // (2 * backend.leaf_size)) * backend.leaf_size
     a, b = slice(0, half), slice(half, n)
     W_aa, A_bb, W_bb = W[:, a, a], A[:, b, b], W[:, b, b]
-    inverse_factor(be, A[:, a, a], W_aa)
-    L = be.matmul(A[:, b, a], W_aa.mT)
-    be.matmul(L, L.mT, out=A_bb, sign=-1, add=True)
-    inverse_factor(be, A_bb, W_bb)
-    be.matmul(W_bb, be.matmul(L, W_aa), out=W[:, b, a], sign=-1)
+    inverse_factor(backend, A[:, a, a], W_aa)
+    L = backend.matmul(A[:, b, a], W_aa.mT)
+    backend.matmul(L, L.mT, out=A_bb, sign=-1, add=True)
+    inverse_factor(backend, A_bb, W_bb)
+    backend.matmul(W_bb, backend.matmul(L, W_aa), out=W[:, b, a], sign=-1)
 
 
 class Inverse(ABC):
@@ -73,24 +73,26 @@ class CholeskyInverse(Inverse):
         super().__init__(R, mu)
         self._squares = diagonal(K).copy()
         diagonal(K)[...] += mu
-        self._W = R.be.xp.zeros(K.shape, K.dtype)
-        inverse_factor(R.be, K, self._W)
-        self.S = R.be.matmul(self._W.mT, self._W, out=K)
+        self._W = R.backend.xp.zeros(K.shape, K.dtype)
+        inverse_factor(R.backend, K, self._W)
+        self.S = R.backend.matmul(self._W.mT, self._W, out=K)
 
     def apply(self, X: Array, rows: slice) -> Array:
-        return self.R.be.matmul(self.S, X) if self.R.is_wide else self.R.be.matmul(X, self.S)
+        return (
+            self.R.backend.matmul(self.S, X) if self.R.is_wide else self.R.backend.matmul(X, self.S)
+        )
 
     @cached_property
     def _reach(self) -> Array:
         """‖S_n ∘ d‖² for each row of S. With d² = diag(K), rounding moves K_ij by ε d_i d_j."""
-        be = self.R.be
-        weighted = self.S * be.xp.sqrt(self._squares)[:, None]
-        return be.row_dots(weighted, weighted)[0]
+        backend = self.R.backend
+        weighted = self.S * backend.xp.sqrt(self._squares)[:, None]
+        return backend.row_dots(weighted, weighted)[0]
 
     def error(self, rows: slice, dots: Array, beta: Array) -> Array:
         # A change E in K changes Y by S E Y, or by Y E S. And where the product with S cancels,
         # its long sums round at the size of their terms. Roundings add up as a root of squares.
-        xp, S_nn = self.R.be.xp, diagonal(self.S)
+        xp, S_nn = self.R.backend.xp, diagonal(self.S)
         rr, ry, yy = dots
         size = xp.sqrt(yy) + np.finfo(float).tiny
         in_sums = max(self.S.shape[-1], min(max(self.R.shape[1:]), SUMMED_AT_ONCE)) ** 0.5
@@ -111,10 +113,10 @@ class CholeskyInverse(Inverse):
         return ((self._squares[i] + self.mu[i]) * self.S[i].diagonal()).sum()
 
 
-def spectrum(be: Backend, K: Array) -> tuple[Array, Array]:
+def spectrum(backend: Backend, K: Array) -> tuple[Array, Array]:
     """K's eigenvalues, rising, and its eigenvectors as columns."""
-    values, vectors = be.eigenpairs(K)
-    return be.xp.maximum(values, 0), be.convert(vectors, np.float64)
+    values, vectors = backend.eigenpairs(K)
+    return backend.xp.maximum(values, 0), backend.convert(vectors, np.float64)
 
 
 class SpectralInverse(Inverse):
@@ -122,7 +124,7 @@ class SpectralInverse(Inverse):
 
     def __init__(self, R: Stack, K: Array, mu: Array) -> None:
         super().__init__(R, mu)
-        self._e, self._V = spectrum(R.be, K)
+        self._e, self._V = spectrum(R.backend, K)
         if R.is_wide:
             # A row of zeros is apart from all others, which the decomposition blurs by rounding.
             is_zero = diagonal(K) == 0
@@ -130,16 +132,18 @@ class SpectralInverse(Inverse):
             diagonal(self.S)[...] += is_zero / mu
 
     def _divide(self, Z: Array, rows: slice) -> Array:
-        return self.R.be.matmul(Z / (self._e[:, None] + self.mu_of(rows)[..., None]), self._V.mT)
+        return self.R.backend.matmul(
+            Z / (self._e[:, None] + self.mu_of(rows)[..., None]), self._V.mT
+        )
 
     def apply(self, X: Array, rows: slice) -> Array:
         if self.R.is_wide:
-            return self.R.be.matmul(self.S, X)
-        return self._divide(self.R.be.matmul(X, self._V), rows)
+            return self.R.backend.matmul(self.S, X)
+        return self._divide(self.R.backend.matmul(X, self._V), rows)
 
     def error(self, rows: slice, dots: Array, beta: Array) -> Array:
         # The decomposition errs by ε‖K‖ in every entry, however small the row.
-        xp, largest = self.R.be.xp, self._e[:, -1:]
+        xp, largest = self.R.backend.xp, self._e[:, -1:]
         of_y = self.rounding * (1 + largest / (self._e[:, :1] + self.mu_of(rows)))
         if not self.R.is_wide:
             return of_y * beta

@@ -66,14 +66,14 @@ def iterate(times_A: Operator, solver: Operator, r: Array) -> tuple[Array, Array
 def refined_rows(inverse: Inverse, i: int, rows: Rows) -> tuple[Array, Array]:
     """u_n and r_nᵀu_n for these rows of matrix i. Raises if any row cannot be trusted."""
     R = inverse.R.matrix(i)
-    be = R.be
-    u, ru = be.xp.empty((len(rows), R.shape[2])), be.xp.empty(len(rows))
+    backend = R.backend
+    u, ru = backend.xp.empty((len(rows), R.shape[2])), backend.xp.empty(len(rows))
     solves_left, done = MAX_SEPARATE_SOLVES, 0
     for run in R.runs(rows):
         r, part = R.take(run), slice(done, done + len(run))
-        mu = be.xp.broadcast_to(inverse.mu_of(run)[i][:, None], (len(run), 1))
+        mu = backend.xp.broadcast_to(inverse.mu_of(run)[i][:, None], (len(run), 1))
         u[part], trusted = _refine(inverse, i, R, run, r, r)
-        for k in np.flatnonzero(~be.to_host(trusted)):
+        for k in np.flatnonzero(~backend.to_host(trusted)):
             one, solves_left = slice(k, k + 1), solves_left - 1
             # A row that swamps the others has to leave the Gram matrix before that is rounded.
             rest = R.without(int(run[k]))

@@ -47,7 +47,7 @@ class Solution:
 
     def __init__(self, R: Stack, settings: Settings) -> None:
         self.R, self.settings = R, settings
-        be, xp = R.be, R.be.xp
+        backend, xp = R.backend, R.backend.xp
         K = R.gram()
         self._trace = diagonal(K).sum(axis=1, keepdims=True, dtype=np.float64)
         self._mu = shared_shift(R, self._trace, settings)
@@ -55,10 +55,12 @@ class Solution:
         if settings.eigs or settings.per_row_lambda:
             self._check_trace()  # The eigensolvers must not see a NaN.
         if settings.eigs:
-            rising = xp.maximum(be.eigenvalues(K), 0)
+            rising = xp.maximum(backend.eigenvalues(K), 0)
             self.eigenvalues = rising[:, ::-1] / (R.N - 1) + self._as_lambda(self._mu)
             if R.counts is not None:  # Each row of padding added an eigenvalue λ.
-                self.eigenvalues[be.to_device(np.arange(len(K[0])) >= R.counts[:, None])] = np.nan
+                self.eigenvalues[backend.to_device(np.arange(len(K[0])) >= R.counts[:, None])] = (
+                    np.nan
+                )
         self.inverse: Inverse = (
             SpectralInverse(R, K, row_shifts(R, settings))
             if settings.per_row_lambda
@@ -69,7 +71,7 @@ class Solution:
         self._Y = None
         if R.is_whole:
             self._Y = self.inverse.apply(R.whole.X, R.whole.rows)
-            self._dots = be.row_dots(R.whole.X, self._Y)
+            self._dots = backend.row_dots(R.whole.X, self._Y)
         else:
             self._dots = xp.zeros((3, *R.shape[:2]))
         self._beta = xp.empty(R.shape[:2])
@@ -91,13 +93,13 @@ class Solution:
         Y = self.inverse.apply(X, rows) if self._Y is None else self._Y
         redone = self._redone
         if not self._settled:
-            self._dots[..., rows] = R.be.row_dots(X, Y)
+            self._dots[..., rows] = R.backend.row_dots(X, Y)
             redone = self._settle(rows)
         for i, chosen, y in redone:
             inside = slice(*np.searchsorted(chosen, [rows.start, rows.stop]))
             Y[i, chosen[inside] - rows.start] = y[inside, cols]
         factor = R.N - 1 if self._scale is None else self._scale * (R.N - 1)
-        P = R.be.scale_rows(Y, self._beta[:, rows] * factor, dtype)
+        P = R.backend.scale_rows(Y, self._beta[:, rows] * factor, dtype)
         if len(self._unchanged):
             P[self._unchanged] = X[self._unchanged]
         return P
@@ -108,7 +110,7 @@ class Solution:
         self._check_range(np.finfo(np.dtype(dtype)))
         rr, leverage, _ = self._dots
         if R.is_wide:  # A large row's y is nearly at right angles to it, so r·y cancels.
-            leverage = R.be.xp.where(self._beta > 2, 1 - 1 / self._beta, leverage)
+            leverage = R.backend.xp.where(self._beta > 2, 1 - 1 / self._beta, leverage)
         lam = self._as_lambda(self.inverse.mu)
         return Diagnostics(
             gamma=leverage * (R.N - 1),
@@ -121,22 +123,22 @@ class Solution:
 
     @property
     def scale(self) -> Array:
-        return self.R.be.xp.ones(self.R.shape[0]) if self._scale is None else self._scale[:, 0]
+        return self.R.backend.xp.ones(self.R.shape[0]) if self._scale is None else self._scale[:, 0]
 
     def _as_lambda(self, mu: Array) -> Array:
         if self.settings.lam is not None:
-            return self.R.be.xp.full(mu.shape, self.settings.lam)
+            return self.R.backend.xp.full(mu.shape, self.settings.lam)
         lam, lone = mu / (self.R.N - 1), np.flatnonzero(self.R.real_rows < 2)
         if len(lone):
             lam[lone] *= 2  # Such a matrix was counted as having two rows.
         return lam
 
     def _measure(self, panel: Panel) -> tuple[slice, Array]:
-        return panel.rows, self.R.be.row_dots(panel.X, self.inverse.apply(panel.X, panel.rows))
+        return panel.rows, self.R.backend.row_dots(panel.X, self.inverse.apply(panel.X, panel.rows))
 
     def _settle(self, rows: slice) -> list[Redone]:
         """Find β for these rows, whose dot products are known, and redo the rows in doubt."""
-        R, xp = self.R, self.R.be.xp
+        R, xp = self.R, self.R.backend.xp
         leverage = self._dots[1, :, rows]
         beta = self._beta[:, rows] = self.inverse.beta(leverage)
         sound = xp.minimum(leverage, beta) >= 0  # Kaldi's checks, which a NaN fails too.
@@ -152,7 +154,7 @@ class Solution:
             self._dots[1:, self._unchanged, rows], self._beta[self._unchanged, rows] = 0, 1
         if all_sound:
             return []
-        doubtful = ~R.be.to_host(sound)
+        doubtful = ~R.backend.to_host(sound)
         doubtful[self._unchanged] = False
         matrices = np.flatnonzero(doubtful.any(axis=1))
         if R.dtype != np.float64:
@@ -184,11 +186,11 @@ class Solution:
 
     @cached_property
     def host_trace(self) -> NDArray[Any]:
-        return self.R.be.to_host(self._trace)[:, 0]
+        return self.R.backend.to_host(self._trace)[:, 0]
 
     @cached_property
     def _host_mu(self) -> NDArray[Any]:
-        return self.R.be.to_host(self.inverse.mu)
+        return self.R.backend.to_host(self.inverse.mu)
 
     def _check_trace(self) -> None:
         if self.R.dtype == np.float64:
@@ -209,8 +211,8 @@ class Solution:
         return self._beta * (self._beta * self._dots[2])
 
     def _scale_to_norm_of_R(self) -> Array:
-        norm_of_U = self.R.be.xp.sqrt(self._squares_of_U().sum(axis=1, keepdims=True))
-        scale = self.R.be.xp.sqrt(self._trace) / (norm_of_U * (self.R.N - 1))
+        norm_of_U = self.R.backend.xp.sqrt(self._squares_of_U().sum(axis=1, keepdims=True))
+        scale = self.R.backend.xp.sqrt(self._trace) / (norm_of_U * (self.R.N - 1))
         if len(self._unchanged):
             scale[self._unchanged] = 1
         return scale
@@ -225,7 +227,9 @@ class Solution:
         if ((least > 1e-30) & (most * R.shape[1] < 1e30) & (t < 1e60) & (t > 1e-60))[matters].all():
             return
         factor = R.N - 1 if self._scale is None else self._scale * (R.N - 1)
-        peak = R.be.to_host(self._squares_of_U().max(axis=1, keepdims=True) ** 0.5 * factor)[:, 0]
+        peak = R.backend.to_host(self._squares_of_U().max(axis=1, keepdims=True) ** 0.5 * factor)[
+            :, 0
+        ]
         smallest = np.minimum(float(limits.tiny), np.sqrt(t / R.shape[1]) / 2)
         unfit = matters & ~((peak > smallest) & (peak < float(limits.max)))
         if unfit.any():

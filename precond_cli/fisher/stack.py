@@ -33,7 +33,7 @@ def _position(matrix: int, row: int | None, column: int | None) -> str:
 class Stack:
     """Rows of padding must be zero. They then add nothing to any sum, and only `counts` knows."""
 
-    be: Backend
+    backend: Backend
     shape: tuple[int, int, int]
     fetch: Callable[[slice, slice], Array]  # The values in these rows and columns, on any device.
     counts: NDArray[np.int64] | None = None  # Each matrix's real rows, if there is padding.
@@ -44,9 +44,9 @@ class Stack:
     locate: Callable[[int, int | None, int | None], str] = field(default=_position)
 
     @staticmethod
-    def of(be: Backend, R: Array, **more: Any) -> "Stack":
-        R = be.to_device(R)
-        return Stack(be, R.shape, lambda rows, cols: R[:, rows, cols], **more)
+    def of(backend: Backend, R: Array, **more: Any) -> "Stack":
+        R = backend.to_device(R)
+        return Stack(backend, R.shape, lambda rows, cols: R[:, rows, cols], **more)
 
     @property
     def is_wide(self) -> bool:
@@ -65,15 +65,15 @@ class Stack:
         """The real rows, to broadcast against (B, N). A lone row counts as two, to keep N−1 > 0."""
         if self.counts is None:
             return max(self.shape[1], 2)
-        return self.be.to_device(np.maximum(self.counts, 2.0)[:, None])
+        return self.backend.to_device(np.maximum(self.counts, 2.0)[:, None])
 
     @cached_property
     def whole(self) -> Panel:
         return self.panel(slice(0, self.shape[1]), slice(0, self.shape[2]))
 
     def panel(self, rows: slice, cols: slice) -> Panel:
-        values = self.be.to_device(self.fetch(rows, cols))
-        return Panel(rows, cols, self.be.convert(values, self.dtype))
+        values = self.backend.to_device(self.fetch(rows, cols))
+        return Panel(rows, cols, self.backend.convert(values, self.dtype))
 
     def map(self, work: Callable[[Panel], T]) -> Iterator[T]:
         """One pass over the panels, in order."""
@@ -85,7 +85,7 @@ class Stack:
         def load_and_work(start: int) -> T:
             part = slice(start, min(start + step, length))
             rows, cols = (slice(0, N), part) if self.is_wide else (part, slice(0, D))
-            with self.be.active():
+            with self.backend.active():
                 return work(self.panel(rows, cols))
 
         return ordered_map(load_and_work, range(0, length, step), self.workers)
@@ -102,7 +102,7 @@ class Stack:
 
     def gram(self) -> Array:
         """K. Only its lower triangle can be relied on."""
-        return self.sum(lambda panel: self.be.gram(self.short_side_first(panel.X)))
+        return self.sum(lambda panel: self.backend.gram(self.short_side_first(panel.X)))
 
     def short_side_first(self, X: Array) -> Array:
         return X if self.is_wide else X.mT
@@ -136,7 +136,7 @@ class Stack:
             )
 
     def require_finite(self) -> None:
-        xp = self.be.xp
+        xp = self.backend.xp
         for rows, cols, X in self:
             finite = xp.isfinite(X)
             if not finite.all():
@@ -151,7 +151,7 @@ class Stack:
 
     def take(self, chosen: Rows) -> Array:
         """These rows, which are in rising order."""
-        taken = self.be.xp.empty((len(chosen), self.shape[2]))
+        taken = self.backend.xp.empty((len(chosen), self.shape[2]))
         for rows, cols, X in self:
             inside = slice(*np.searchsorted(chosen, [rows.start, rows.stop]))
             taken[inside, cols] = X[0, chosen[inside] - rows.start]
@@ -159,14 +159,14 @@ class Stack:
 
     def dot(self, V: Array) -> Array:
         """V Rᵀ."""
-        C = self.be.xp.zeros((len(V), self.shape[1]))
+        C = self.backend.xp.zeros((len(V), self.shape[1]))
         for rows, cols, X in self:
             C[:, rows] += V[:, cols] @ X[0].T
         return C
 
     def combine(self, C: Array) -> Array:
         """C R."""
-        V = self.be.xp.zeros((len(C), self.shape[2]))
+        V = self.backend.xp.zeros((len(C), self.shape[2]))
         for rows, cols, X in self:
             V[:, cols] += C[:, rows] @ X[0]
         return V

@@ -29,18 +29,18 @@ class Sweep:
 
 
 def sweep(R: Stack, alphas: Sequence[float]) -> Sweep:
-    be, xp = R.be, R.be.xp
+    backend, xp = R.backend, R.backend.xp
     K = R.gram()
     trace = diagonal(K).sum(axis=1, keepdims=True)
-    R.require_finite_trace(be.to_host(trace))
-    e, V = spectrum(be, K)
+    R.require_finite_trace(backend.to_host(trace))
+    e, V = spectrum(backend, K)
     mu = xp.concatenate([shared_shift(R, trace, Settings(alpha)) for alpha in alphas], axis=1)
     weights = 1 / (e[:, None] + mu[..., None])
 
     # Padding adds zero eigenvalues at the low end, which are not the matrix's own.
     padding = np.maximum(e.shape[1] - np.maximum(R.real_rows, 1), 0)
-    least = e[xp.arange(len(e)), be.to_device(padding)][:, None]
-    condition = be.to_host((e[:, -1:] + mu) / (least + mu))
+    least = e[xp.arange(len(e)), backend.to_device(padding)][:, None]
+    condition = backend.to_host((e[:, -1:] + mu) / (least + mu))
     if not condition.max() <= MAX_CONDITION:
         alpha = alphas[int(condition.max(axis=0).argmax())]
         raise NumericalError(f"at α = {alpha:g}, float64 cannot resolve the smoothed matrix")
@@ -50,7 +50,7 @@ def sweep(R: Stack, alphas: Sequence[float]) -> Sweep:
         return xp.stack([weights @ ZZ.mT, weights**2 @ ZZ.mT])
 
     def sums_of_rows(panel: Panel) -> Array:
-        return sums(be.matmul(panel.X, V) ** 2)
+        return sums(backend.matmul(panel.X, V) ** 2)
 
     if R.is_wide:
         leverage, yy = sums(V**2 * e[:, None])
@@ -59,8 +59,8 @@ def sweep(R: Stack, alphas: Sequence[float]) -> Sweep:
         leverage, yy = xp.concatenate(list(R.map(sums_of_rows)), axis=-1)
         beta = 1 / (1 - leverage)
     cosine = (beta * leverage).sum(axis=-1) / xp.sqrt(trace * (beta**2 * yy).sum(axis=-1))
-    angle = np.degrees(np.arccos(np.minimum(np.nan_to_num(be.to_host(cosine), nan=1), 1)))
-    lam, beta = be.to_host(mu / (R.N - 1)), be.to_host(beta)
+    angle = np.degrees(np.arccos(np.minimum(np.nan_to_num(backend.to_host(cosine), nan=1), 1)))
+    lam, beta = backend.to_host(mu / (R.N - 1)), backend.to_host(beta)
     lone = R.real_rows < 2
     lam[lone], angle[lone], beta[lone] = 2 * lam[lone], 0, 1
-    return Sweep(lam, condition, be.to_host((e[:, None] * weights).sum(axis=-1)), angle, beta)
+    return Sweep(lam, condition, backend.to_host((e[:, None] * weights).sum(axis=-1)), angle, beta)

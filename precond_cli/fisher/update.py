@@ -26,28 +26,28 @@ class Update:
     gradient_lambda: Array
 
 
-def with_ones(be: Backend, X: Array) -> Array:
-    return be.xp.concatenate([X, be.xp.ones((*X.shape[:-1], 1), X.dtype)], axis=-1)
+def with_ones(backend: Backend, X: Array) -> Array:
+    return backend.xp.concatenate([X, backend.xp.ones((*X.shape[:-1], 1), X.dtype)], axis=-1)
 
 
 def layer_update(
     inputs: Stack, gradients: Stack, alpha: float, lr: float = 1, max_change: float | None = None
 ) -> Update:
     """Both stacks are whole, and the inputs already have their column of ones."""
-    be, settings = inputs.be, Settings(alpha, rescale=True)
+    backend, settings = inputs.backend, Settings(alpha, rescale=True)
     solutions = Solution(inputs, settings), Solution(gradients, settings)
     A, B = (solution.panel(solution.R.whole, np.float64) for solution in solutions)
     change = lr * (norms(A) * norms(B)).sum(axis=1)
-    factor = be.xp.minimum(1, (max_change or np.inf) / change)
-    delta = be.matmul(B.mT, A)
+    factor = backend.xp.minimum(1, (max_change or np.inf) / change)
+    delta = backend.matmul(B.mT, A)
     delta *= (lr * factor)[:, None, None]
     return Update(delta, factor, change, *(s.diagnostics(np.float64).lam for s in solutions))
 
 
 def angle_to_gradient(delta: Array, inputs: Stack, gradients: Stack) -> Array:
     """In degrees, for each layer. NaN where the plain gradient is zero."""
-    xp = inputs.be.xp
-    plain = inputs.be.matmul(gradients.whole.X.mT, inputs.whole.X)
+    xp = inputs.backend.xp
+    plain = inputs.backend.matmul(gradients.whole.X.mT, inputs.whole.X)
     u, v = (M.reshape(len(M), -1) for M in (delta, plain))
     u, v = u / dots(u, u) ** 0.5, v / dots(v, v) ** 0.5
     return xp.degrees(2 * xp.arctan2(norms(u - v), norms(u + v)))  # Exact near zero too.

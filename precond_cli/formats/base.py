@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from precond_cli.errors import InputError
 
-Setting = bool | int | float | str
-NO_SETTINGS: Mapping[str, Setting] = MappingProxyType({})
+Scalar = bool | int | float | str
+NO_SETTINGS: Mapping[str, Scalar] = MappingProxyType({})
 UNNAMED = "arr_0"  # Stands for an unnamed array where a name is needed, as in np.savez.
 
 
@@ -82,7 +82,7 @@ class Contents(NamedTuple):
     """What a reader finds in a file."""
 
     entries: Iterable[Entry]
-    settings: Mapping[str, Setting] = NO_SETTINGS
+    settings: Mapping[str, Scalar] = NO_SETTINGS
     find: Callable[[str], Entry | None] = lambda name: None  # A shortcut past `entries`.
 
 
@@ -121,7 +121,7 @@ class Output(ABC):
         """Begin the array `group/field`. Without `in_order`, the sink is always seekable."""
 
     @abstractmethod
-    def record_settings(self, settings: Mapping[str, Setting]) -> None:
+    def record_settings(self, settings: Mapping[str, Scalar]) -> None:
         """Store the settings that apply to the whole file."""
 
     def put(self, group: str | None, field: str, values: NDArray[Any]) -> None:

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from precond_cli.formats import npy
 from precond_cli.formats.base import Contents
-from precond_cli.formats.source import FileSource, Source, open_source
+from precond_cli.formats.storage.source import FileSource, Source, open_source
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -21,7 +21,7 @@ def open_contents(path: str, cleanup: ExitStack) -> Contents:
     if head.startswith(_HDF5):
         return _hdf5(source, cleanup)
     if head.startswith(_ZIP):
-        from precond_cli.formats import npz_reader
+        from precond_cli.formats import npz as npz_reader
 
         return npz_reader.contents(_whole(source, cleanup))
     if head[8:] == b"{" and int.from_bytes(head[:8], "little") <= _LONGEST_SAFETENSORS_HEADER:
@@ -44,7 +44,7 @@ def _whole(source: Source, cleanup: ExitStack) -> FileSource:
 
 
 def _hdf5(source: Source, cleanup: ExitStack) -> Contents:
-    from precond_cli.formats import hdf5_reader
+    from precond_cli.formats.hdf5 import read as hdf5_reader
 
     return hdf5_reader.contents(_whole(source, cleanup), cleanup)
 

@@ -9,12 +9,11 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from precond_cli.errors import InputError, concerning
-from precond_cli.formats.arrays import RawArray
+from precond_cli.errors import InputError, error_context
 from precond_cli.formats.base import UNNAMED, Contents, Entry, StoredArray, UnusableArray
 from precond_cli.formats.detect import open_contents
-from precond_cli.formats.disk import PIECE, bytes_of, scratch
-from precond_cli.formats.elements import Element
+from precond_cli.formats.storage.arrays import Element, RawArray
+from precond_cli.formats.storage.files import PIECE, bytes_of, scratch
 
 Warn = Callable[[str], None]
 _MOST_NAMES_SHOWN = 12
@@ -43,7 +42,7 @@ def open_arrays(address: str, *, min_dims: int = 2, warn: Warn) -> Iterator[Iter
     """The arrays, one by one. Those that are seekable can be read until the context closes."""
     path, pattern = split_address(address)
     with ExitStack() as cleanup:
-        with concerning(path):
+        with error_context(path):
             if re.match(r"(ark|scp)(,\w+)*:", path) and not os.path.lexists(path):
                 raise InputError("no such file", hint="name an archive without ark:, or use -")
             contents = open_contents(path, cleanup)
@@ -109,7 +108,7 @@ class _Selection:
     def arrays(self) -> Generator[StoredArray, None, None]:
         skipped: list[tuple[str | None, UnusableArray]] = []
         found_any = False
-        with concerning(self._path):
+        with error_context(self._path):
             try:
                 for entry in self._chosen():
                     try:
@@ -156,7 +155,7 @@ class _Selection:
         return False
 
     def _load(self, entry: Entry) -> StoredArray:
-        with concerning(self._path if entry.name is None else f"{self._path}:{entry.name}"):
+        with error_context(self._path if entry.name is None else f"{self._path}:{entry.name}"):
             array = entry.load()
             if 0 in array.shape:
                 raise UnusableArray(f"empty, of shape {array.shape}")

@@ -15,15 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.errors import InputError, concerning
-from precond_cli.formats.arrays import MemoryArray, RawArray
+from precond_cli.errors import InputError, error_context
 from precond_cli.formats.base import UNNAMED, Entry, StoredArray
-from precond_cli.formats.disk import Writable, cut_short
-from precond_cli.formats.elements import Element, element_of
-from precond_cli.formats.layout import name_bytes, name_text
-from precond_cli.formats.sequence import SequenceWriter
-from precond_cli.formats.sinks import Records
-from precond_cli.formats.source import Source
+from precond_cli.formats.result_file import name_bytes, name_text
+from precond_cli.formats.storage.arrays import Element, MemoryArray, RawArray, element_of
+from precond_cli.formats.storage.files import Writable, cut_short
+from precond_cli.formats.storage.records import Records, SequenceWriter
+from precond_cli.formats.storage.source import Source
 
 Loader = Callable[[], StoredArray]
 
@@ -55,7 +53,7 @@ def entries(source: Source) -> Iterator[Entry]:
             raise InputError(f"truncated or damaged: no key and matrix begin at {where}")
         source.read(start.end())
         key = name_text(start["key"]) if start["key"] else None
-        with concerning(f"{source.path}:{key}" if key else source.path):
+        with error_context(f"{source.path}:{key}" if key else source.path):
             load, unread = _binary(source) if start["binary"] else (_text(source), 0)
             end = source.position + unread
             yield Entry(key, load)

@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from precond_cli.errors import InputError
-from precond_cli.formats.arrays import TypedArray, laid_out
 from precond_cli.formats.base import Entry, UnusableArray
-from precond_cli.formats.disk import Readable
-from precond_cli.formats.elements import element_of
-from precond_cli.formats.sequence import SequenceWriter
-from precond_cli.formats.sinks import Records
-from precond_cli.formats.source import Source
+from precond_cli.formats.storage.arrays import TypedArray, element_of, laid_out
+from precond_cli.formats.storage.files import Readable
+from precond_cli.formats.storage.records import Records, SequenceWriter
+from precond_cli.formats.storage.source import Source
 
 MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 1 << 20

@@ -4,12 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from precond_cli.errors import InputError, concerning
-from precond_cli.formats.atomic import replacing
+from precond_cli.errors import InputError, error_context
 from precond_cli.formats.base import Output, Writer
-from precond_cli.formats.disk import File, Stream, Writable, copy, scratch_file
 from precond_cli.formats.npy import NpyWriter
-from precond_cli.formats.targets import inherited_descriptor, is_stdout, is_stream, refuse_terminal
+from precond_cli.formats.storage.atomic import replacing
+from precond_cli.formats.storage.files import File, Stream, Writable, copy, scratch_file
+from precond_cli.formats.storage.targets import (
+    inherited_descriptor,
+    is_stdout,
+    is_stream,
+    refuse_terminal,
+)
 
 __all__ = ["CONTAINERS", "is_stdout", "is_stream", "open_output", "output_format"]
 
@@ -54,7 +59,7 @@ def open_output(path: str, format: str, *, force: bool) -> Iterator[Output]:
 def _drive(path: str, writer: Writer) -> Iterator[Output]:
     try:
         yield writer
-        with concerning(path):
+        with error_context(path):
             writer.complete()
     except BaseException:
         writer.abandon()
@@ -62,7 +67,7 @@ def _drive(path: str, writer: Writer) -> Iterator[Output]:
 
 
 def _open_stream(path: str) -> Stream:
-    with concerning(path):
+    with error_context(path):
         # Opening /dev/stdout anew would lose the position of a file that the shell appends to.
         inherited = inherited_descriptor(path)
         descriptor = os.open(path, os.O_WRONLY) if inherited is None else os.dup(inherited)
@@ -76,11 +81,11 @@ def _open_stream(path: str) -> Stream:
 
 def _writer(path: str, format: str, file: File, scratch_folder: str | None) -> Writer:
     if format == "h5":
-        from precond_cli.formats.hdf5_writer import Hdf5Writer
+        from precond_cli.formats.hdf5.write import Hdf5Writer
 
         return Hdf5Writer(path, file)
     if format == "npz":
-        from precond_cli.formats.npz_writer import NpzWriter
+        from precond_cli.formats.npz import NpzWriter
 
         return NpzWriter(path, file, scratch_folder)
     return _sequence_writer(path, format, file)

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from precond_cli.errors import InputError
-from precond_cli.formats.arrays import RawArray
 from precond_cli.formats.base import Entry, StoredArray, UnusableArray
-from precond_cli.formats.elements import element_of
-from precond_cli.formats.source import FileSource
+from precond_cli.formats.storage.arrays import RawArray, element_of
+from precond_cli.formats.storage.source import FileSource
 
 _TYPES = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "V2", "C64": "<c8", "BOOL": "?",

@@ -11,17 +11,24 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.backends.cpu import CPU
-from precond_cli.errors import InputError, concerning
+from precond_cli.errors import InputError, error_context
 from precond_cli.fisher.settings import require_positive
 from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.update import layer_update, with_ones
-from precond_cli.formats.atomic import check_target
 from precond_cli.formats.outputs import CONTAINERS, open_output, output_format
-from precond_cli.landscape.descent import Descent, Method, Outcome, Slope, Stop, updates_per_epoch
-from precond_cli.landscape.endpoints import random_start
-from precond_cli.landscape.floats import Array
-from precond_cli.landscape.loss import Loss, Rows
-from precond_cli.landscape.network import Network
+from precond_cli.formats.storage.atomic import check_target
+from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.descent import (
+    Descent,
+    Outcome,
+    Schedule,
+    Slope,
+    Stop,
+    random_start,
+    updates_per_epoch,
+)
+from precond_cli.landscape.losses.loss import Loss, Rows
+from precond_cli.landscape.losses.network import Network
 
 Advance = Callable[[float], None]  # Takes the share of the work that is done.
 
@@ -31,7 +38,7 @@ MAX_RUNS = 500
 _LARGEST_SIGNAL = 1e100  # The preconditioner squares these, and sums the squares.
 
 
-class Setting(NamedTuple):
+class Hyperparameters(NamedTuple):
     alpha: float | None  # None for the plain gradient.
     batch_size: int | None  # None for all the rows.
     momentum: float
@@ -39,7 +46,7 @@ class Setting(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Grid:
     alphas: Sequence[float | None]
     batch_sizes: Sequence[int | None]
     momenta: Sequence[float]
@@ -71,13 +78,13 @@ class Plan:
         return math.prod(map(len, lists)) * len(self.seeds)
 
     @property
-    def settings(self) -> list[Setting]:
+    def settings(self) -> list[Hyperparameters]:
         return [
-            Setting(*values)
+            Hyperparameters(*values)
             for values in product(self.alphas, self.batch_sizes, self.momenta, self.rates)
         ]
 
-    def method(self, setting: Setting, loss: Loss) -> Method:
+    def schedule(self, setting: Hyperparameters, loss: Loss) -> Schedule:
         if setting.batch_size and not loss.rows:
             raise InputError("--batch-size needs --data, whose rows make the batches")
         steps = DEFAULT_STEPS if self.steps is None else self.steps
@@ -85,7 +92,7 @@ class Plan:
             steps = self.epochs * updates_per_epoch(loss.rows, setting.batch_size)
         if steps > MAX_STEPS:
             raise InputError(f"{steps:,} steps are over the limit of {MAX_STEPS:,}")
-        return Method(
+        return Schedule(
             setting.lr, setting.momentum, setting.batch_size, steps, self.tolerance, self.escape
         )
 
@@ -93,7 +100,7 @@ class Plan:
 @dataclass(frozen=True)
 class Run:
     loss: Loss
-    setting: Setting
+    setting: Hyperparameters
     seed: int
     outcome: Outcome
 
@@ -113,16 +120,16 @@ class Run:
         return math.inf if value is None or self.outcome.stopped is Stop.DIVERGED else value
 
 
-def by_setting(runs: Iterable[Run]) -> dict[Setting, list[Run]]:
-    groups: dict[Setting, list[Run]] = {}
+def by_setting(runs: Iterable[Run]) -> dict[Hyperparameters, list[Run]]:
+    groups: dict[Hyperparameters, list[Run]] = {}
     for run in runs:
         groups.setdefault(run.setting, []).append(run)
     return groups
 
 
-def run_all(loss: Loss, start: Array | None, plan: Plan, advance: Advance) -> Iterator[Run]:
-    runs = _every_run(loss, start, plan, advance)
-    if not plan.best:
+def run_all(loss: Loss, start: Array | None, grid: Grid, advance: Advance) -> Iterator[Run]:
+    runs = _every_run(loss, start, grid, advance)
+    if not grid.best:
         yield from runs
         return
     for _, rivals in groupby(runs, key=lambda run: run.setting._replace(lr=0)):
@@ -135,18 +142,18 @@ def _standing(runs: list[Run]) -> tuple[float, float]:
     return score, median(run.outcome.steps for run in runs)
 
 
-def _every_run(loss: Loss, start: Array | None, plan: Plan, advance: Advance) -> Iterator[Run]:
+def _every_run(loss: Loss, start: Array | None, grid: Grid, advance: Advance) -> Iterator[Run]:
     """Runs with the same seed share their random start, and their order of the rows."""
-    prepared = [(s, plan.method(s, loss), _slope(loss, s.alpha)) for s in plan.settings]
+    prepared = [(s, grid.schedule(s, loss), _slope(loss, s.alpha)) for s in grid.settings]
 
     def report(done: int, most: int, step: int) -> None:
-        advance((done + step / most) / plan.count)
+        advance((done + step / most) / grid.count)
 
-    for done, ((setting, method, slope), seed) in enumerate(product(prepared, plan.seeds)):
+    for done, ((setting, schedule, slope), seed) in enumerate(product(prepared, grid.seeds)):
         starting, shuffling = np.random.default_rng(seed).spawn(2)
         x = random_start(loss, starting) if start is None else start
-        descent = Descent(loss, slope, x, method, shuffling)
-        yield Run(loss, setting, seed, descent.run(partial(report, done, method.steps)))
+        descent = Descent(loss, slope, x, schedule, shuffling)
+        yield Run(loss, setting, seed, descent.run(partial(report, done, schedule.steps)))
 
 
 def _slope(loss: Loss, alpha: float | None) -> Slope:
@@ -163,7 +170,7 @@ def _preconditioned(network: Network, alpha: float, x: Array, rows: Rows) -> tup
     if not all(abs(signal).max() < _LARGEST_SIGNAL for layer in layers for signal in layer):
         return np.inf, x
     deltas = []
-    with CPU.active(), concerning("--precondition"):
+    with CPU.active(), error_context("--precondition"):
         for inputs, derivatives in layers:
             X, G = Stack.of(CPU, with_ones(CPU, inputs[None])), Stack.of(CPU, derivatives[None])
             deltas.append(layer_update(X, G, alpha, lr=1 / len(inputs)).delta.ravel())
@@ -171,11 +178,11 @@ def _preconditioned(network: Network, alpha: float, x: Array, rows: Rows) -> tup
 
 
 def checked_format(
-    path: str, requested: str | None, plan: Plan, *, force: bool, inputs: Sequence[str]
+    path: str, requested: str | None, grid: Grid, *, force: bool, inputs: Sequence[str]
 ) -> str:
     """Refuse an output that could not be written, before any work."""
     format = output_format(path, requested)
-    kept = plan.count // (len(plan.rates) if plan.best else 1)
+    kept = grid.count // (len(grid.rates) if grid.best else 1)
     if format not in CONTAINERS and kept > 1:
         raise InputError(
             f"{format} holds one path, not {kept}", where=path, hint="write .npz or .h5"

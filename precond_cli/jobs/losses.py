@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from precond_cli.errors import InputError, concerning
-from precond_cli.landscape.data import checked, formula_loss
-from precond_cli.landscape.floats import Array
-from precond_cli.landscape.loss import Loss
-from precond_cli.landscape.network import Network, layer_sizes
-from precond_cli.landscape.tokens import tokenize
+from precond_cli.errors import InputError, error_context
+from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.formula.tokens import tokenize
+from precond_cli.landscape.losses.loss import Loss, checked, formula_loss
+from precond_cli.landscape.losses.network import Network, layer_sizes
 
 Warn = Callable[[str], None]
 
@@ -33,7 +32,7 @@ def load_loss(source: LossSource, warn: Warn) -> Loss:
         return formula_loss(source.formula, source.variables, {})
     words = " ".join(token.text for token in tokenize(source.formula))
     arrays, names = _read_named(source.data, words.__contains__, warn)
-    with concerning(source.data):
+    with error_context(source.data):
         loss = formula_loss(source.formula, source.variables, arrays)
         if not loss.rows:
             raise InputError(f"the formula uses none of its arrays: {', '.join(names[:12])}")
@@ -47,7 +46,7 @@ def _load_network(source: LossSource, model: str, warn: Warn) -> Network:
     if source.data is None:
         raise InputError("--model needs --data, a file with the arrays x and y")
     arrays, names = _read_named(source.data, ("x", "y").__contains__, warn)
-    with concerning(source.data):
+    with error_context(source.data):
         if len(arrays) < 2:
             raise InputError(f"--model needs the arrays x and y; there are {', '.join(names[:12])}")
         x, y = (checked(name, arrays[name]) for name in ("x", "y"))
@@ -61,7 +60,7 @@ def _read_named(
     from precond_cli.formats.inputs import open_arrays  # A plain formula needs no file formats.
 
     arrays, names = {}, []
-    with open_arrays(address, min_dims=0, warn=warn) as stored, concerning(address):
+    with open_arrays(address, min_dims=0, warn=warn) as stored, error_context(address):
         for array in stored:
             if array.name is None:
                 raise InputError("the data need names", hint="np.savez('xy.npz', x=x, y=y)")
@@ -78,5 +77,5 @@ def load_point(address: str, warn: Warn) -> Array:
     """The one array at the address, flattened."""
     from precond_cli.formats.inputs import open_array
 
-    with open_array(address, min_dims=0, warn=warn) as array, concerning(address):
+    with open_array(address, min_dims=0, warn=warn) as array, error_context(address):
         return checked("the point", array.read()).ravel()

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from precond_cli.errors import InputError
 from precond_cli.formats.base import UNNAMED, StoredArray
 from precond_cli.formats.inputs import spooled
-from precond_cli.formats.layout import FIELDS
-from precond_cli.jobs.runs import rectangles
+from precond_cli.formats.result_file import FIELDS
+from precond_cli.formats.storage.runs import rectangles
 
 COMPANIONS = ("gamma", "beta", "mask")
 

@@ -12,16 +12,16 @@ from precond_cli.backends.base import Backend
 from precond_cli.fisher.settings import Settings
 from precond_cli.fisher.solver import Diagnostics, solve
 from precond_cli.fisher.stack import Panel
-from precond_cli.formats.atomic import check_target
 from precond_cli.formats.outputs import CONTAINERS, open_output
-from precond_cli.jobs.engine import Engine, Piece
-from precond_cli.jobs.masks import Mask
-from precond_cli.jobs.plan import Appetite
-from precond_cli.jobs.provenance import Sources, to_record
-from precond_cli.jobs.sinks import Sinks
+from precond_cli.formats.storage.atomic import check_target
+from precond_cli.jobs.runner.engine import Engine, WorkItem
+from precond_cli.jobs.runner.masks import Mask
+from precond_cli.jobs.runner.plan import CostModel
+from precond_cli.jobs.runner.provenance import Sources, to_record
+from precond_cli.jobs.runner.writer import Sinks
 from precond_cli.jobs.summary import Summary, summarise
 
-APPETITE = Appetite(per_value=16, grams=4, columns=12)
+COST_MODEL = CostModel(per_value=16, grams=4, columns=12)
 
 
 class Target(NamedTuple):
@@ -63,13 +63,13 @@ def run_task(
         if sources:
             sources.add_linked(files)
 
-    def work(piece: Piece) -> _Result | None:
+    def work(piece: WorkItem) -> _Result | None:
         if piece.in_panels:
             return None  # Its P is written as it is made, so it waits for the sinks.
         return _finish(piece, *engine.compute(piece, partial(_solve_whole, piece, wants_P)))
 
     def run(address: str, cleanup: ExitStack) -> None:
-        pieces = engine.pieces_of(address, settings, mask, APPETITE, cleanup, note_linked)
+        pieces = engine.pieces_of(address, settings, mask, COST_MODEL, cleanup, note_linked)
         for piece, result in engine.map(work, pieces, cleanup):
             if piece.block.first == 0:
                 sinks = Sinks(outputs, piece)
@@ -92,31 +92,37 @@ def run_task(
             output.record_settings({**to_record(settings), "sources": str(sources)})
 
 
-def _solve_whole(piece: Piece, wants_P: bool, be: Backend) -> _Solved:
-    solution, dtype = solve(piece.stack(be), piece.layout.settings), piece.layout.result_dtype
+def _solve_whole(piece: WorkItem, wants_P: bool, backend: Backend) -> _Solved:
+    solution, dtype = (
+        solve(piece.stack(backend), piece.batching.settings),
+        piece.batching.result_dtype,
+    )
     P = solution.panel(solution.R.whole, dtype) if wants_P else None
-    found = _on_host(be, solution.diagnostics(dtype))
+    found = _on_host(backend, solution.diagnostics(dtype))
     # Last, so that R is still there for the CPU if the GPU fails.
-    return None if P is None else be.to_host(P, out=piece.load(0)), found, be.name
+    return None if P is None else backend.to_host(P, out=piece.load(0)), found, backend.name
 
 
-def _solve_in_panels(piece: Piece, sinks: Sinks, be: Backend) -> _Solved:
-    solution, dtype = solve(piece.stack(be), piece.layout.settings), piece.layout.result_dtype
+def _solve_in_panels(piece: WorkItem, sinks: Sinks, backend: Backend) -> _Solved:
+    solution, dtype = (
+        solve(piece.stack(backend), piece.batching.settings),
+        piece.batching.result_dtype,
+    )
 
     def work(panel: Panel) -> tuple[NDArray[Any], int, int]:
-        P = be.to_host(solution.panel(panel, dtype))[0]
+        P = backend.to_host(solution.panel(panel, dtype))[0]
         return P, piece.block.start + panel.rows.start, panel.cols.start
 
     for P, row, column in solution.R.map(work):
         sinks.write_P(P, row, column)
-    return None, _on_host(be, solution.diagnostics(dtype)), be.name
+    return None, _on_host(backend, solution.diagnostics(dtype)), backend.name
 
 
-def _on_host(be: Backend, found: Diagnostics) -> Diagnostics:
+def _on_host(backend: Backend, found: Diagnostics) -> Diagnostics:
     arrays = (getattr(found, field.name) for field in fields(found))
-    return Diagnostics(*(None if array is None else be.to_host(array) for array in arrays))
+    return Diagnostics(*(None if array is None else backend.to_host(array) for array in arrays))
 
 
-def _finish(piece: Piece, P: NDArray[Any] | None, found: Diagnostics, device: str) -> _Result:
+def _finish(piece: WorkItem, P: NDArray[Any] | None, found: Diagnostics, device: str) -> _Result:
     real = piece.readers[0].real(piece.block)
-    return _Result(P, found, summarise(piece.layout, piece.block, device, found, real))
+    return _Result(P, found, summarise(piece.batching, piece.block, device, found, real))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from precond_cli.fisher.settings import TRACE_FLOOR
 from precond_cli.fisher.solver import Diagnostics
-from precond_cli.jobs.minibatches import Block, Layout
+from precond_cli.jobs.runner.minibatches import Batching, Block
 
 ROWS_NAMED = 3
 
@@ -25,7 +25,7 @@ class Caution(NamedTuple):
 class Summary:
     """For the B minibatches of a block. Spreads are (B, 3): the least, median and greatest."""
 
-    layout: Layout
+    batching: Batching
     first: int
     device: str
     rows: NDArray[Any]
@@ -55,12 +55,16 @@ def spread(values: NDArray[Any], real: NDArray[np.bool_] | None) -> NDArray[Any]
 
 
 def summarise(
-    layout: Layout, block: Block, device: str, found: Diagnostics, real: NDArray[np.bool_] | None
+    batching: Batching,
+    block: Block,
+    device: str,
+    found: Diagnostics,
+    real: NDArray[np.bool_] | None,
 ) -> Summary:
     rows = np.full(block.count, block.batch) if real is None else real.sum(axis=1)
-    offsets = layout.first_rows(block.first, block.count)
+    offsets = batching.first_rows(block.first, block.count)
     lam, row_lambda = found.lam, None
-    if layout.settings.per_row_lambda:
+    if batching.settings.per_row_lambda:
         row_lambda = spread(lam, real)
         lam = lam.sum(axis=1, where=True if real is None else real) / np.maximum(rows, 1)
     beta = spread(found.beta, real)
@@ -70,7 +74,7 @@ def summarise(
             if real is None or real[i, row]:
                 top_rows.append((float(found.beta[i, row]), block.first + i, int(offsets[i]) + row))
     return Summary(
-        layout,
+        batching,
         block.first,
         device,
         rows,
@@ -81,7 +85,7 @@ def summarise(
         row_lambda,
         top_rows,
         found.eigenvalues,
-        _cautions(layout, found.row_squares, rows, offsets, real),
+        _cautions(batching, found.row_squares, rows, offsets, real),
     )
 
 
@@ -94,13 +98,13 @@ def _largest(values: NDArray[Any], count: int) -> list[int]:
 
 
 def _cautions(
-    layout: Layout,
+    batching: Batching,
     squares: NDArray[Any],
     rows: NDArray[Any],
     offsets: NDArray[Any],
     real: NDArray[np.bool_] | None,
 ) -> list[Caution]:
-    trace, uses_alpha = squares.sum(axis=1), layout.settings.alpha is not None
+    trace, uses_alpha = squares.sum(axis=1), batching.settings.alpha is not None
     is_zero = squares == 0 if real is None else (squares == 0) & real
     zeros, few = is_zero.sum(axis=1), np.clip(rows // 50, 1, 1000)
     conditions = {

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Backend
-from precond_cli.errors import InputError, NumericalError, ResourceError, concerning
+from precond_cli.errors import InputError, NumericalError, ResourceError, error_context
 from precond_cli.fisher.settings import Settings, require_positive
 from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.update import angle_to_gradient, layer_update
-from precond_cli.formats.atomic import check_target
 from precond_cli.formats.inputs import files_named, open_array
 from precond_cli.formats.outputs import open_output, output_format
-from precond_cli.jobs.engine import Engine
-from precond_cli.jobs.masks import Mask
-from precond_cli.jobs.minibatches import Block, Layout, RowReader
-from precond_cli.jobs.provenance import to_record
-from precond_cli.jobs.resources import size_text
+from precond_cli.formats.storage.atomic import check_target
+from precond_cli.jobs.runner.engine import Engine
+from precond_cli.jobs.runner.masks import Mask
+from precond_cli.jobs.runner.minibatches import Batching, Block, RowReader
+from precond_cli.jobs.runner.plan import size_text
+from precond_cli.jobs.runner.provenance import to_record
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Request:
 class Updated:
     """`figures` holds a value for each minibatch."""
 
-    inputs: Layout
-    gradients: Layout
+    inputs: Batching
+    gradients: Batching
     device: str
     figures: dict[str, NDArray[Any]]
 
@@ -55,15 +55,15 @@ def update_files(request: Request, engine: Engine) -> Updated:
     check_target(request.output, force=request.force, inputs=inputs)
     with ExitStack() as cleanup, engine.limiting_blas():
         X, G = readers = _open(request, engine, cleanup)
-        be, per_block = _plan(X.layout, G.layout, engine)
-        dtype = np.result_type(X.layout.result_dtype, G.layout.result_dtype)
+        backend, per_block = _plan(X.batching, G.batching, engine)
+        dtype = np.result_type(X.batching.result_dtype, G.batching.result_dtype)
         output = cleanup.enter_context(open_output(request.output, format, force=request.force))
-        shape = (*X.layout.index_shape, G.layout.cols, X.layout.cols)
+        shape = (*X.batching.index_shape, G.batching.cols, X.batching.cols)
         sink = output.create(None, "delta" if output.is_container else "P", shape, dtype)
         done = []
-        for block in X.layout.blocks(per_block):
+        for block in X.batching.blocks(per_block):
             work = partial(_update, request, readers, block, dtype)
-            delta, figures, device = engine.devices.attempt(be, work)
+            delta, figures, device = engine.devices.attempt(backend, work)
             sink.write(delta.reshape(-1, shape[-1]), block.first * shape[-2])
             done.append(figures)
         sink.finish()
@@ -72,7 +72,7 @@ def update_files(request: Request, engine: Engine) -> Updated:
             output.put(None, name, values.reshape(shape[:-2]))
         limit = {"max_change": request.max_change} if request.max_change else {}
         output.record_settings({**to_record(request.settings), "lr": request.lr, **limit})
-    return Updated(X.layout, G.layout, device, figures)
+    return Updated(X.batching, G.batching, device, figures)
 
 
 def _open(request: Request, engine: Engine, cleanup: ExitStack) -> list[RowReader]:
@@ -81,11 +81,11 @@ def _open(request: Request, engine: Engine, cleanup: ExitStack) -> list[RowReade
     for address, has_bias in ((request.inputs, True), (request.gradients, False)):
         array = cleanup.enter_context(open_array(address, warn=engine.warn))
         check_target(request.output, force=True, inputs=array.files[1:])
-        layout = Layout.of(array, replace(request.settings, append_ones=has_bias))
-        readers.append(RowReader(array, layout, mask.rows_of(layout) if mask else None))
-    X, G = (reader.layout for reader in readers)
+        batching = Batching.of(array, replace(request.settings, append_ones=has_bias))
+        readers.append(RowReader(array, batching, mask.rows_of(batching) if mask else None))
+    X, G = (reader.batching for reader in readers)
     if (X.index_shape, X.group_rows) != (G.index_shape, G.group_rows):
-        rows = ["×".join(map(str, layout.row_shape)) for layout in (X, G)]
+        rows = ["×".join(map(str, batching.row_shape)) for batching in (X, G)]
         raise InputError(
             f"{X.label} has {rows[0]} rows, but {G.label} has {rows[1]}",
             hint="both need one row per sample, in the same order",
@@ -93,33 +93,35 @@ def _open(request: Request, engine: Engine, cleanup: ExitStack) -> list[RowReade
     return readers
 
 
-def _plan(X: Layout, G: Layout, engine: Engine) -> tuple[Backend, int]:
+def _plan(X: Batching, G: Batching, engine: Engine) -> tuple[Backend, int]:
     N, sides = X.batch, (X.cols, G.cols)
     flops = sum(3 * N * D * min(N, D) for D in sides) + 4 * N * X.cols * G.cols
     footprint = sum(40 * (N * D + min(N, D) ** 2) for D in sides) + 48 * X.cols * G.cols
-    be = engine.devices.pick(flops * X.count)
-    if footprint > (memory := be.usable_memory(engine.memory)):
+    backend = engine.devices.pick(flops * X.count)
+    if footprint > (memory := backend.usable_memory(engine.memory)):
         raise ResourceError(
             f"one minibatch needs {size_text(footprint)} of memory, "
             f"and {size_text(memory)} is allowed",
             hint="raise --max-memory, or cut the rows into minibatches with --batch-size",
         )
-    return be, max(1, min(memory, 16 * be.block_bytes) // footprint)
+    return backend, max(1, min(memory, 16 * backend.block_bytes) // footprint)
 
 
 def _update(
-    request: Request, readers: list[RowReader], block: Block, dtype: np.dtype[Any], be: Backend
+    request: Request, readers: list[RowReader], block: Block, dtype: np.dtype[Any], backend: Backend
 ) -> tuple[NDArray[Any], dict[str, NDArray[Any]], str]:
     assert request.settings.alpha is not None
-    with be.active():
+    with backend.active():
         stacks = []
         for reader in readers:
-            with concerning(reader.array.label):
-                stacks.append(Stack.of(be, reader.read_block(be, block), **reader.facts(block)))
+            with error_context(reader.array.label):
+                stacks.append(
+                    Stack.of(backend, reader.read_block(backend, block), **reader.facts(block))
+                )
                 stacks[-1].require_finite()
         X, G = stacks
         found = layer_update(X, G, request.settings.alpha, request.lr, request.max_change)
-        delta = be.to_host(be.convert(found.delta, dtype))
+        delta = backend.to_host(backend.convert(found.delta, dtype))
         figures = {
             "factor": found.factor,
             "change": found.change,
@@ -127,7 +129,7 @@ def _update(
             "input_lambda": found.input_lambda,
             "gradient_lambda": found.gradient_lambda,
         }
-        figures = {name: be.to_host(values) for name, values in figures.items()}
+        figures = {name: backend.to_host(values) for name, values in figures.items()}
     if not np.isfinite(delta).all():
         raise NumericalError(f"the update is outside the range of {dtype}", hint="lower --lr")
-    return delta, figures, be.name
+    return delta, figures, backend.name

@@ -11,23 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Backend
-from precond_cli.errors import InputError, concerning
-from precond_cli.fisher.explain import Explanation, explain
+from precond_cli.errors import InputError, error_context
 from precond_cli.fisher.settings import Settings
 from precond_cli.fisher.stack import Stack
-from precond_cli.fisher.verdict import Standard, Verdict, judge
+from precond_cli.fisher.verify.explain import Explanation, explain
+from precond_cli.fisher.verify.judge import RowChecks, Tolerance, judge
 from precond_cli.formats.base import StoredArray
 from precond_cli.formats.inputs import open_arrays, split_address
-from precond_cli.jobs.engine import Engine, Piece
-from precond_cli.jobs.masks import Mask, without_mask
-from precond_cli.jobs.minibatches import Layout
+from precond_cli.formats.storage.runs import read_run
 from precond_cli.jobs.pairing import Partner, Partners
-from precond_cli.jobs.plan import Appetite
-from precond_cli.jobs.provenance import from_record
-from precond_cli.jobs.runs import read_run
+from precond_cli.jobs.runner.engine import Engine, WorkItem
+from precond_cli.jobs.runner.masks import Mask, without_mask
+from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.jobs.runner.plan import CostModel
+from precond_cli.jobs.runner.provenance import from_record
 from precond_cli.jobs.summary import spread
 
-APPETITE = Appetite(per_value=56, grams=6, columns=24, passes=2)
+COST_MODEL = CostModel(per_value=56, grams=6, columns=24, passes=2)
 MOST_EXPLAINED = 20  # Explaining a matrix costs many times as much as checking it.
 BYTES_TO_EXPLAIN = 200  # Per value of R.
 
@@ -37,7 +37,7 @@ class Request:
     R: str
     P: str | None
     given: dict[str, Any]  # The arguments of `Settings` that the user gave.
-    standard: Standard
+    tolerance: Tolerance
     rows: list[range] | None = None
 
 
@@ -45,9 +45,9 @@ class Request:
 class Finding:
     """For one minibatch. Rows are numbered as in the stored matrix."""
 
-    layout: Layout
+    batching: Batching
     ordinal: int
-    standard: Standard
+    tolerance: Tolerance
     checked_rows: int
     errors: list[float]  # The least, median and greatest.
     worst_row: int
@@ -75,7 +75,7 @@ def verify_files(request: Request, engine: Engine) -> Iterator[Finding]:
     explained = 0
     with ExitStack() as cleanup, engine.limiting_blas():
 
-        def work(piece: Piece) -> list[Finding]:
+        def work(piece: WorkItem) -> list[Finding]:
             return engine.compute(piece, partial(_judge, request, piece))
 
         for piece, findings in engine.map(work, _pieces(request, engine, cleanup), cleanup):
@@ -87,11 +87,11 @@ def verify_files(request: Request, engine: Engine) -> Iterator[Finding]:
                 yield finding
 
 
-def _pieces(request: Request, engine: Engine, cleanup: ExitStack) -> Iterator[Piece]:
+def _pieces(request: Request, engine: Engine, cleanup: ExitStack) -> Iterator[WorkItem]:
     given_mask = Mask.load(request.given.get("mask"), engine.warn)
     if request.P is None:
         settings = Settings(**request.given)
-        yield from engine.pieces_of(request.R, settings, given_mask, APPETITE, cleanup)
+        yield from engine.pieces_of(request.R, settings, given_mask, COST_MODEL, cleanup)
         return
     inputs = cleanup.enter_context(open_arrays(request.R, warn=engine.warn))
     results = cleanup.enter_context(open_arrays(request.P, min_dims=0, warn=lambda skipped: None))
@@ -100,10 +100,10 @@ def _pieces(request: Request, engine: Engine, cleanup: ExitStack) -> Iterator[Pi
         if partners.were_masked_by(R):
             continue
         partner = partners.of(R)
-        layout = Layout.of(R, _settings(request.given, partner.P, engine))
-        _require_matching_shapes(layout, partner)
-        mask = given_mask or _recorded_mask(layout, partner)
-        for piece in engine.pieces([R, partner.P], layout, mask, APPETITE):
+        batching = Batching.of(R, _settings(request.given, partner.P, engine))
+        _require_matching_shapes(batching, partner)
+        mask = given_mask or _recorded_mask(batching, partner)
+        for piece in engine.pieces([R, partner.P], batching, mask, COST_MODEL):
             piece.beside = partner.beside
             yield piece
     if split_address(request.R)[1] is None:  # With chosen inputs, the other results are no fault.
@@ -112,7 +112,7 @@ def _pieces(request: Request, engine: Engine, cleanup: ExitStack) -> Iterator[Pi
 
 def _settings(given: dict[str, Any], P: StoredArray, engine: Engine) -> Settings:
     """The recorded settings, with any that the user gave put over them."""
-    with concerning(P.path):
+    with error_context(P.path):
         recorded = from_record(P.settings)
     kept = dict(recorded)
     if given.keys() & {"alpha", "lam"}:
@@ -122,8 +122,8 @@ def _settings(given: dict[str, Any], P: StoredArray, engine: Engine) -> Settings
     return Settings(**{**kept, **given, "eigs": False})
 
 
-def _recorded_mask(layout: Layout, partner: Partner) -> Mask | None:
-    if not layout.settings.mask:
+def _recorded_mask(batching: Batching, partner: Partner) -> Mask | None:
+    if not batching.settings.mask:
         return None
     if "mask" not in partner.beside:
         hint = "name the whole result file, or pass --mask"
@@ -131,8 +131,8 @@ def _recorded_mask(layout: Layout, partner: Partner) -> Mask | None:
     return Mask(partner.beside["mask"])
 
 
-def _require_matching_shapes(layout: Layout, partner: Partner) -> None:
-    expected, found = layout.result_shape, partner.P.shape
+def _require_matching_shapes(batching: Batching, partner: Partner) -> None:
+    expected, found = batching.result_shape, partner.P.shape
     if found != expected:
         *leading, rows, cols = expected
         hints = {
@@ -140,63 +140,65 @@ def _require_matching_shapes(layout: Layout, partner: Partner) -> None:
             (*leading, rows, cols + 1): "P has one more column: try --append-ones",
         }
         raise InputError(
-            f"P has shape {found}, but {layout.label} calls for {expected}",
+            f"P has shape {found}, but {batching.label} calls for {expected}",
             where=partner.P.label,
             hint=hints.get(found),
         )
     for array in partner.beside.values():
-        if np.prod(array.shape) != np.prod(layout.row_shape):
-            cause = f"its shape is {array.shape}, but the rows have shape {layout.row_shape}"
+        if np.prod(array.shape) != np.prod(batching.row_shape):
+            cause = f"its shape is {array.shape}, but the rows have shape {batching.row_shape}"
             raise InputError(cause, where=array.label)
 
 
-def _checked_rows(request: Request, piece: Piece) -> NDArray[np.bool_]:
-    layout, block = piece.layout, piece.block
+def _checked_rows(request: Request, piece: WorkItem) -> NDArray[np.bool_]:
+    batching, block = piece.batching, piece.block
     checked = np.ones(block.stop - block.start, bool)
     if request.rows:
-        if (last := max(run.start for run in request.rows)) >= layout.group_rows:
-            raise InputError(f"--rows asks for row {last}, but the last is {layout.group_rows - 1}")
-        numbers = np.arange(block.start, block.stop) % layout.group_rows
+        if (last := max(run.start for run in request.rows)) >= batching.group_rows:
+            raise InputError(
+                f"--rows asks for row {last}, but the last is {batching.group_rows - 1}"
+            )
+        numbers = np.arange(block.start, block.stop) % batching.group_rows
         checked[:] = False
         for run in request.rows:
             checked |= (numbers >= run.start) & (numbers < run.stop)
     return block.stacked(checked)
 
 
-def _judge(request: Request, piece: Piece, be: Backend) -> list[Finding]:
-    layout, block = piece.layout, piece.block
-    own_rounding = float(np.finfo(layout.result_dtype).eps) / 2
+def _judge(request: Request, piece: WorkItem, backend: Backend) -> list[Finding]:
+    batching, block = piece.batching, piece.block
+    own_rounding = float(np.finfo(batching.result_dtype).eps) / 2
     rounding = piece.readers[1].array.rounding if request.P else own_rounding
-    standard = replace(request.standard, rounding=rounding)
+    tolerance = replace(request.tolerance, rounding=rounding)
     stored = {
         name: block.stacked(read_run(array, block.start, block.stop))
         for name, array in piece.beside.items()
         if name != "mask"
     }
-    verdict = judge(
-        piece.stack(be),
-        piece.stack(be, 1) if request.P else None,
-        layout.settings,
-        standard,
+    checks = judge(
+        piece.stack(backend),
+        piece.stack(backend, 1) if request.P else None,
+        batching.settings,
+        tolerance,
         checked=_checked_rows(request, piece),
         stored=stored,
-        own_dtype=layout.result_dtype,
+        own_dtype=batching.result_dtype,
     )
-    return list(_findings(piece, standard, verdict))
+    return list(_findings(piece, tolerance, checks))
 
 
-def _findings(piece: Piece, standard: Standard, verdict: Verdict) -> Iterator[Finding]:
-    layout, block, checked = piece.layout, piece.block, verdict.checked
-    offsets = layout.first_rows(block.first, block.count).tolist()
-    spreads, failed = spread(verdict.errors, checked).tolist(), verdict.failed
-    worst, counts = verdict.worst_rows.tolist(), checked.sum(axis=1).tolist()
-    faults = {name: rows.sum(axis=1).tolist() for name, rows in verdict.faults.items()}
+def _findings(piece: WorkItem, tolerance: Tolerance, checks: RowChecks) -> Iterator[Finding]:
+    batching, block, checked = piece.batching, piece.block, checks.checked
+    offsets = batching.first_rows(block.first, block.count).tolist()
+    spreads, failed = spread(checks.errors, checked).tolist(), checks.failed
+    worst, counts = checks.worst_rows.tolist(), checked.sum(axis=1).tolist()
+    faults = {name: rows.sum(axis=1).tolist() for name, rows in checks.faults.items()}
     for i, offset in enumerate(offsets):
         if counts[i]:
             yield Finding(
-                layout,
+                batching,
                 block.first + i,
-                standard,
+                tolerance,
                 counts[i],
                 spreads[i],
                 offset + worst[i],
@@ -205,13 +207,15 @@ def _findings(piece: Piece, standard: Standard, verdict: Verdict) -> Iterator[Fi
             )
 
 
-def _explain(piece: Piece, finding: Finding, memory: int, be: Backend) -> Explanation | None:
+def _explain(
+    piece: WorkItem, finding: Finding, memory: int, backend: Backend
+) -> Explanation | None:
     block, i = piece.block, finding.ordinal - piece.block.first
-    if BYTES_TO_EXPLAIN * block.batch * piece.layout.cols > be.usable_memory(memory):
+    if BYTES_TO_EXPLAIN * block.batch * piece.batching.cols > backend.usable_memory(memory):
         return None
     real = piece.readers[0].real(block)
     R, P = (piece.load(which)[i, slice(None) if real is None else real[i]] for which in (0, 1))
     if not R.size:
         return None
-    settings, rtol = piece.layout.settings, finding.standard.tolerance
-    return explain(Stack.of(be, R[None]), be.to_device(P), settings, rtol)
+    settings, rtol = piece.batching.settings, finding.tolerance.limit
+    return explain(Stack.of(backend, R[None]), backend.to_device(P), settings, rtol)

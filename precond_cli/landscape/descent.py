@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precond_cli.errors import InputError
-from precond_cli.landscape.endpoints import described, step_off
-from precond_cli.landscape.floats import Array
-from precond_cli.landscape.loss import ALL_ROWS, Loss, Rows
-from precond_cli.landscape.point import Kind, Point
+from precond_cli.errors import InputError, NumericalError
+from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.examine import examine
+from precond_cli.landscape.losses.loss import ALL_ROWS, Loss, Rows
+from precond_cli.landscape.losses.network import Network
+from precond_cli.landscape.point import ESCAPE_STEPS, Basis, Kind, Point, numbers, unit
 
 # From a point and some rows of the data, to their loss and the g of the update.
 Slope = Callable[[Array, Rows], tuple[float, Array]]
@@ -45,7 +46,7 @@ _STOP_AT = {
 
 
 @dataclass(frozen=True)
-class Method:
+class Schedule:
     lr: float
     momentum: float
     batch_size: int | None  # None for all the rows.
@@ -128,14 +129,14 @@ def _lost_in_rounding(move: Array, x: Array) -> bool:
 
 class Descent:
     def __init__(
-        self, loss: Loss, slope: Slope, start: Array, method: Method, rng: np.random.Generator
+        self, loss: Loss, slope: Slope, start: Array, schedule: Schedule, rng: np.random.Generator
     ) -> None:
         if not np.isfinite(loss.values(start[None])[0]):
             raise InputError("the loss is undefined, or far too large, at the start")
-        self.loss, self.slope, self.method = loss, slope, method
-        self.batches = minibatches(loss.rows, method.batch_size, rng)
+        self.loss, self.slope, self.schedule = loss, slope, schedule
+        self.batches = minibatches(loss.rows, schedule.batch_size, rng)
         self.batch = next(self.batches)
-        self.per_epoch = updates_per_epoch(loss.rows, method.batch_size)
+        self.per_epoch = updates_per_epoch(loss.rows, schedule.batch_size)
         self.path = Path(start, min(_MAX_KEPT, max(200, _MAX_KEPT_ROWS // (loss.rows or 1))))
         self.escapes: list[Departure] = []
         self.bound = _RUNAWAY * max(1, abs(start).max())
@@ -144,7 +145,7 @@ class Descent:
 
     def _begin_at(self, x: Array) -> None:
         self.x, self.velocity = x, np.zeros_like(x)
-        self.tolerance, self.steepest = self.method.tolerance, 0.0
+        self.tolerance, self.steepest = self.schedule.tolerance, 0.0
 
     @np.errstate(all="ignore")
     def run(self, on_step: Callable[[int], None] = lambda step: None) -> Outcome:
@@ -171,7 +172,7 @@ class Descent:
         Small batches can leave a point where only their mean gradient vanishes, so rest must
         last for a whole epoch.
         """
-        lr, momentum = self.method.lr, self.method.momentum
+        lr, momentum = self.schedule.lr, self.schedule.momentum
         calm = still = 0
         while True:
             value, g = self.slope(self.x, self.batch)
@@ -191,7 +192,7 @@ class Descent:
                 return Stop.CONVERGED, _VANISHED
             if still >= self.per_epoch:
                 return Stop.STALLED, "the steps are too small to move the point"
-            if self.step >= self.method.steps:
+            if self.step >= self.schedule.steps:
                 return Stop.OUT_OF_STEPS, "it had not come to rest"
             if not abs(self.x + velocity).max() <= self.bound:
                 return Stop.DIVERGED, f"the next step would take a variable past ±{self.bound:.3g}"
@@ -217,11 +218,51 @@ class Descent:
         return Stop.STALLED, "the loss has a kink here" if at_kink else reason
 
     def _escape(self, point: Point) -> bool:
-        spent = self.step >= self.method.steps or len(self.escapes) >= _MAX_ESCAPES
-        lower = step_off(self.loss, point) if self.method.escape and not spent else None
+        spent = self.step >= self.schedule.steps or len(self.escapes) >= _MAX_ESCAPES
+        lower = step_off(self.loss, point) if self.schedule.escape and not spent else None
         if lower is None:
             return False
         self.escapes.append(Departure(self.step, point))
         self._begin_at(lower)
         self._count_step()
         return True
+
+
+_DRAWS = 200
+
+
+def random_start(loss: Loss, rng: np.random.Generator) -> Array:
+    """Standard normal, where the loss is defined. A layer's variance is 1/(inputs + 1)."""
+    for _ in range(_DRAWS):
+        start = rng.normal(size=len(loss.variables))
+        if isinstance(loss, Network):
+            for W in loss.weights(start):
+                W /= math.sqrt(W.shape[1])
+        if np.isfinite(loss.values(start[None])[0]):
+            return start
+    raise InputError("the loss is undefined at every random start", hint="give --start")
+
+
+def described(loss: Loss, x: Array) -> Point:
+    """The verdict on x. A run that diverged can end where there is none to be had."""
+    try:
+        return examine(loss, x)
+    except (InputError, NumericalError) as error:
+        value = float(loss.values(x[None])[0])
+        finite = value if math.isfinite(value) else None
+        return Point(numbers(x), finite, Kind.NOT_CRITICAL, Basis.NUMERICAL, error.cause)
+
+
+def step_off(loss: Loss, point: Point) -> Array | None:
+    """A lower point close to a saddle or a maximum, if floats can hold one."""
+    assert point.hessian is not None
+    at, way = np.array(point.at), point.way_out
+    if way and way.step:
+        lower = at + way.step * np.array(way.direction)
+        return lower if (lower != at).any() else None
+    # The most negative curvature first. A flat maximum may have none, and falls along a blend.
+    axes = np.linalg.eigh(point.hessian).eigenvectors
+    blend = np.random.default_rng(0).normal(size=len(at))
+    directions = np.array([unit(axes[:, 0]), unit(blend)])
+    tries = at + np.concatenate([step * directions for step in ESCAPE_STEPS])
+    return next(iter(tries[loss.values(tries) < loss.values(at[None])]), None)

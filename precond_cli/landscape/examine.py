@@ -9,20 +9,19 @@ from fractions import Fraction
 import numpy as np
 
 from precond_cli.errors import InputError, NumericalError
+from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.intervals import Interval
+from precond_cli.landscape.arithmetic.precise import Precise, Undefined, compute, exact, floats
 from precond_cli.landscape.budget import DEFAULT_SECONDS, Budget
-from precond_cli.landscape.floats import Array
-from precond_cli.landscape.graph import Program
-from precond_cli.landscape.intervals import Interval
-from precond_cli.landscape.loss import FormulaLoss, Loss
-from precond_cli.landscape.newton import Newton
-from precond_cli.landscape.parser import parse
+from precond_cli.landscape.classify.double import classify_proven, classify_rounded
+from precond_cli.landscape.classify.precise import classify
+from precond_cli.landscape.formula.graph import Program
+from precond_cli.landscape.formula.parser import parse
+from precond_cli.landscape.losses.loss import FormulaLoss, Loss
 from precond_cli.landscape.point import Kind, Point
-from precond_cli.landscape.polish import Polisher
-from precond_cli.landscape.precise import Precise, Undefined, compute, exact, floats
-from precond_cli.landscape.proven import classify_proven
-from precond_cli.landscape.prune import Pruner
-from precond_cli.landscape.rounded import classify_rounded
-from precond_cli.landscape.verdict import classify
+from precond_cli.landscape.search.newton import Newton
+from precond_cli.landscape.search.polish import Polisher
+from precond_cli.landscape.search.prune import Pruner
 
 _SAME = 1e-13  # A point this close to a critical one is that point, printed as a float.
 _NEXT_TO = 0.05

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from precond_cli.landscape.floats import Array
+from precond_cli.landscape.arithmetic.floats import Array
 
 
 class Kind(StrEnum):
@@ -26,14 +26,14 @@ class Basis(StrEnum):
     NUMERICAL = "numerical"
 
 
-class Verdict(NamedTuple):
+class Classification(NamedTuple):
     kind: Kind
     basis: Basis
     reason: str
 
 
-NOT_CRITICAL = Verdict(Kind.NOT_CRITICAL, Basis.SECOND_ORDER, "the gradient is not zero")
-KINK = Verdict(
+NOT_CRITICAL = Classification(Kind.NOT_CRITICAL, Basis.SECOND_ORDER, "the gradient is not zero")
+KINK = Classification(
     Kind.NOT_DIFFERENTIABLE, Basis.SECOND_ORDER, "an abs, relu, min, max or root has its kink here"
 )
 ESCAPE_STEPS = tuple(float(f"1e-{digits}") for digits in range(1, 31))
@@ -43,29 +43,31 @@ def extremum(sign: int) -> Kind:
     return Kind.MAXIMUM if sign < 0 else Kind.MINIMUM
 
 
-def second_order(positive: int, negative: int, size: int) -> Verdict | None:
+def second_order(positive: int, negative: int, size: int) -> Classification | None:
     """The verdict from the eigenvalues' signs, where they give one."""
     if positive and negative:
-        return Verdict(Kind.SADDLE, Basis.SECOND_ORDER, "the eigenvalues have both signs")
+        return Classification(Kind.SADDLE, Basis.SECOND_ORDER, "the eigenvalues have both signs")
     if size in (positive, negative):
         reason = f"every eigenvalue is {'positive' if positive else 'negative'}"
-        return Verdict(extremum(positive - negative), Basis.SECOND_ORDER, reason)
+        return Classification(extremum(positive - negative), Basis.SECOND_ORDER, reason)
     return None
 
 
-def along_continuum(positive: int, negative: int) -> Verdict:
+def along_continuum(positive: int, negative: int) -> Classification:
     """The verdict where a continuum accounts for every zero eigenvalue."""
     across = "up" if positive else "down"
     reason = f"the loss is level along the continuum and curves {across} across it"
     if not positive + negative:
         reason = "the loss is constant nearby"
-    return Verdict(extremum(positive - negative), Basis.NUMERICAL, reason)
+    return Classification(extremum(positive - negative), Basis.NUMERICAL, reason)
 
 
-def by_shape(sign: int, continuum: int) -> Verdict:
+def by_shape(sign: int, continuum: int) -> Classification:
     """The verdict on an extremum that the formula's shape shows."""
     reason = f"no term of the loss can go {'lower' if sign > 0 else 'higher'} nearby"
-    return Verdict(extremum(sign), Basis.NUMERICAL if continuum else Basis.HIGHER_ORDER, reason)
+    return Classification(
+        extremum(sign), Basis.NUMERICAL if continuum else Basis.HIGHER_ORDER, reason
+    )
 
 
 def unit(vector: Array) -> Array:

@@ -14,10 +14,10 @@ from precond_cli.backends.cpu import CPU, Cpu
 from precond_cli.cli import app
 from precond_cli.errors import GpuError
 from precond_cli.fisher.settings import Settings
-from precond_cli.jobs.engine import Engine
-from precond_cli.jobs.minibatches import Layout
-from precond_cli.jobs.precondition import APPETITE
-from precond_cli.jobs.resources import Resources
+from precond_cli.jobs.precondition import COST_MODEL
+from precond_cli.jobs.runner.engine import Engine
+from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.jobs.runner.plan import Resources
 from tests.truth import gaussian, leave_one_out, worst_error
 
 LARGE = 1e13
@@ -77,9 +77,9 @@ def test_auto_weighs_the_work_against_the_start(install):
 def test_the_choices_for_the_benchmarks_shapes(install, shape, expected):
     install(StandIn())
     array = SimpleNamespace(path="", dtype=np.dtype(np.float32), seekable=True)
-    layout = Layout("", None, shape, "float32", Settings())
+    batching = Batching("", None, shape, "float32", Settings())
     engine = Engine(Resources("auto", 16, 64 << 30), print)
-    assert engine.plan(array, layout, APPETITE).be.name == expected
+    assert engine.plan(array, batching, COST_MODEL).backend.name == expected
 
 
 def test_a_long_stream_moves_to_the_gpu(install):

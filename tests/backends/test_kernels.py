@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from precond_cli.backends import kernels
+from precond_cli.backends.cuda import kernels
 from tests.truth import gaussian
 
 
@@ -43,14 +43,14 @@ def test_every_kernel_compiles(nvrtc, architecture):
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 16, 17, 32, 33, 63, 64, 65, 100, 128])
-def test_the_leaf(be, n):
+def test_the_leaf(backend, n):
     X = gaussian(3, n, n + 5).astype(float)
     A = X @ X.mT + np.eye(n)
     A[1] *= -1
-    with be.active():
-        W = be.xp.zeros(A.shape)
-        be.leaf_inverse_factor(be.to_device(np.tril(A)), W)
-        W = be.to_host(W)
+    with backend.active():
+        W = backend.xp.zeros(A.shape)
+        backend.leaf_inverse_factor(backend.to_device(np.tril(A)), W)
+        W = backend.to_host(W)
     np.testing.assert_allclose(W[::2], np.linalg.inv(np.linalg.cholesky(A[::2])), atol=1e-12)
     assert not np.isfinite(W[1]).all()
 
@@ -67,20 +67,22 @@ def test_a_host_buffer_may_be_reused_at_once(gpu):
 
 
 @pytest.mark.parametrize("cols", [1, 3, 8, 31, 300, 513, 5001])
-def test_the_row_passes(be, cols):
+def test_the_row_passes(backend, cols):
     R, Y = gaussian(2, 3, 7, cols).astype(float)
     factor = gaussian(3, 7).astype(float)
-    with be.active():
-        dots = be.to_host(be.row_dots(be.to_device(R), be.to_device(Y)))
-        scaled = be.to_host(be.scale_rows(be.to_device(Y), be.to_device(factor), np.float32))
+    with backend.active():
+        dots = backend.to_host(backend.row_dots(backend.to_device(R), backend.to_device(Y)))
+        scaled = backend.to_host(
+            backend.scale_rows(backend.to_device(Y), backend.to_device(factor), np.float32)
+        )
     np.testing.assert_allclose(dots, [np.vecdot(R, R), np.vecdot(R, Y), np.vecdot(Y, Y)])
     assert (scaled == (Y * factor[..., None]).astype(np.float32)).all()
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 9001), (1, 1100, 1200), (40, 300, 310), (2, 1, 4)])
-def test_the_gram_matrix(be, shape):
+def test_the_gram_matrix(backend, shape):
     X = gaussian(*shape).astype(float)
-    with be.active():
-        for operand in (be.to_device(X), be.to_device(X.mT.copy()).mT):
-            K = be.to_host(be.gram(operand))
+    with backend.active():
+        for operand in (backend.to_device(X), backend.to_device(X.mT.copy()).mT):
+            K = backend.to_host(backend.gram(operand))
             np.testing.assert_allclose(np.tril(K), np.tril(X @ X.mT), atol=1e-9)

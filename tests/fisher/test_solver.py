@@ -29,25 +29,27 @@ ALPHAS = [4, 0.1, 1e-3, 1e-5]
 
 
 @pytest.fixture(scope="module")
-def run(be):
+def run(backend):
     """The Python API on this back end, with host arrays in and out."""
 
     def run(R, *arguments, **options):
-        with be.active():
-            result = precond_cli.precondition(be.to_device(R), *arguments, **options)
-            assert isinstance(result.P, be.xp.ndarray)
-            arrays = {name: be.to_host(a) for name, a in vars(result).items() if a is not None}
+        with backend.active():
+            result = precond_cli.precondition(backend.to_device(R), *arguments, **options)
+            assert isinstance(result.P, backend.xp.ndarray)
+            arrays = {name: backend.to_host(a) for name, a in vars(result).items() if a is not None}
         return replace(result, **arrays)
 
     return run
 
 
-def in_panels(be, R, length, **options):
+def in_panels(backend, R, length, **options):
     P = np.empty(R.shape)
-    with be.active():
-        solution = solve(Stack.of(be, R[None], panel_length=length, workers=0), Settings(**options))
+    with backend.active():
+        solution = solve(
+            Stack.of(backend, R[None], panel_length=length, workers=0), Settings(**options)
+        )
         for panel in solution.R:
-            P[panel.rows, panel.cols] = be.to_host(solution.panel(panel, np.float64))[0]
+            P[panel.rows, panel.cols] = backend.to_host(solution.panel(panel, np.float64))[0]
     return P
 
 
@@ -79,12 +81,12 @@ def test_real_dumps(run, path, alpha):
 
 @pytest.mark.parametrize("per_row_lambda", [False, True])
 @pytest.mark.parametrize("name", HARD)
-def test_hard_cases_whole_and_in_panels(be, run, name, per_row_lambda):
+def test_hard_cases_whole_and_in_panels(backend, run, name, per_row_lambda):
     for alpha in ALPHAS:
         options = {"alpha": alpha, "per_row_lambda": per_row_lambda, "rescale": alpha in (4, 1e-5)}
         expected = leave_one_out(HARD[name], **options)
         assert worst_error(run(HARD[name], **options).P, expected) < 1e-6
-        assert worst_error(in_panels(be, HARD[name], 29, **options), expected) < 1e-6
+        assert worst_error(in_panels(backend, HARD[name], 29, **options), expected) < 1e-6
 
 
 @pytest.mark.parametrize("shape", [(700, 300), (300, 700), (131, 129), (9000, 70), (70, 9000)])
@@ -212,10 +214,10 @@ def test_results_that_do_not_fit_are_refused(run):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int32, np.float32, np.float64])
-def test_types_and_strides(run, be, dtype):
+def test_types_and_strides(run, backend, dtype):
     R = (gaussian(40, 30) * 100).astype(dtype)
-    with be.active():
-        P = be.to_host(precond_cli.precondition(be.to_device(R)[1::2, ::-1].T).P)
+    with backend.active():
+        P = backend.to_host(precond_cli.precondition(backend.to_device(R)[1::2, ::-1].T).P)
     assert P.dtype == (np.float64 if dtype == np.float64 else np.float32)
     assert worst_error(P, leave_one_out(R[1::2, ::-1].T)) < 1e-7
 
@@ -261,23 +263,25 @@ def test_bad_arguments(R, options, cause):
 
 @pytest.mark.parametrize("shape", [(200, 300), (3, 40, 20), (5000, 30)])
 @pytest.mark.parametrize("rescale", [False, True])
-def test_repeated_calls_as_in_a_training_loop(be, shape, rescale):
+def test_repeated_calls_as_in_a_training_loop(backend, shape, rescale):
     """A GPU records the work and replays it. Earlier results must survive, and faults show."""
     inputs = [gaussian(*shape, seed=seed) for seed in range(5)]
-    with be.active():
-        results = [precond_cli.precondition(be.to_device(R), 4, rescale) for R in inputs]
+    with backend.active():
+        results = [precond_cli.precondition(backend.to_device(R), 4, rescale) for R in inputs]
         for R, found in zip(inputs, results, strict=True):
-            assert precond_cli.verify(R, be.to_host(found.P), 4, rescale, rtol=1e-7)
-            np.testing.assert_allclose(be.to_host(found.lam), 4 * (R**2).mean((-2, -1)), rtol=1e-5)
+            assert precond_cli.verify(R, backend.to_host(found.P), 4, rescale, rtol=1e-7)
+            np.testing.assert_allclose(
+                backend.to_host(found.lam), 4 * (R**2).mean((-2, -1)), rtol=1e-5
+            )
         with pytest.raises(InputError, match="NaN"):
-            precond_cli.precondition(be.to_device(inputs[0] * np.nan), 4, rescale)
+            precond_cli.precondition(backend.to_device(inputs[0] * np.nan), 4, rescale)
 
 
-def test_the_input_is_left_alone(be):
-    with be.active():
-        R = be.to_device(gaussian(20, 30).astype(float))
+def test_the_input_is_left_alone(backend):
+    with backend.active():
+        R = backend.to_device(gaussian(20, 30).astype(float))
         precond_cli.precondition(R, rescale=True)
-        assert (be.to_host(R) == gaussian(20, 30)).all()
+        assert (backend.to_host(R) == gaussian(20, 30)).all()
 
 
 @pytest.mark.gpu

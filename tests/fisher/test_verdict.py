@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import precond_cli
-from precond_cli.fisher import certified, solver
+from precond_cli.fisher import solver
 from precond_cli.fisher.inverse import CholeskyInverse
+from precond_cli.fisher.verify import certified
 from tests.truth import (
     DUMPS,
     float32_formula,
@@ -21,10 +22,10 @@ SHAPES = [(60, 25), (25, 60)]
 
 
 @pytest.fixture
-def verify(be):
+def verify(backend):
     def verify(R, P=None, **options):
-        with be.active():
-            return precond_cli.verify(be.to_device(R), P, **options)
+        with backend.active():
+            return precond_cli.verify(backend.to_device(R), P, **options)
 
     return verify
 

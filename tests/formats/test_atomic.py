@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from precond_cli.errors import InputError, ResourceError
-from precond_cli.formats import disk
-from precond_cli.formats.atomic import InputFiles, check_target, remove_litter, replacing
+from precond_cli.formats.storage import files as disk
+from precond_cli.formats.storage.atomic import InputFiles, check_target, remove_litter, replacing
 from tests.formats.forms import ENV
 
 OUT = Path("out")
@@ -25,7 +25,7 @@ def publish(data, path="out", *, force=False):
 
 
 def python(script, *arguments, **options):
-    prelude = "import os, sys\nfrom precond_cli.formats.atomic import *\nif True:"
+    prelude = "import os, sys\nfrom precond_cli.formats.storage.atomic import *\nif True:"
     command = [sys.executable, "-c", prelude + script, *arguments]
     return subprocess.Popen(command, env=ENV, text=True, stdout=subprocess.PIPE, **options)
 

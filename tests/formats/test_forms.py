@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from precond_cli.formats import arrays
 from precond_cli.formats.inputs import open_array, open_arrays, spooled
+from precond_cli.formats.storage import arrays
 from tests.formats.forms import FORMS, STACK_FORMS, clean, npy, piped, read_one
 
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from precond_cli.errors import InputError
-from precond_cli.formats import hdf5_datasets
+from precond_cli.formats.hdf5 import read as hdf5_datasets
 from precond_cli.formats.inputs import open_array
 from tests.formats.forms import clean, hdf5, matlab, piped, read_all, read_one, run_python
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from precond_cli.cli import app
-from precond_cli.jobs.engine import Engine
+from precond_cli.jobs.runner.engine import Engine
 from tests.truth import gaussian, leave_one_out, worst_error
 
 

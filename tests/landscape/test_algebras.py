@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import sympy
 
+from precond_cli.landscape.arithmetic.intervals import Interval, enclose
+from precond_cli.landscape.arithmetic.precise import Precise, compute, exact, floats
+from precond_cli.landscape.arithmetic.series import SeriesAlgebra
 from precond_cli.landscape.budget import Budget
-from precond_cli.landscape.data import formula_loss
-from precond_cli.landscape.intervals import Interval, enclose
-from precond_cli.landscape.precise import Precise, compute, exact, floats
-from precond_cli.landscape.series import SeriesAlgebra
+from precond_cli.landscape.losses.loss import formula_loss
 
 X, Y = sympy.symbols("x y", real=True)
 NAMES = {

@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from precond_cli.landscape.data import formula_loss
-from precond_cli.landscape.descent import Descent, Method, Path, minibatches
-from precond_cli.landscape.network import Network
+from precond_cli.landscape.descent import Descent, Path, Schedule, minibatches
+from precond_cli.landscape.losses.loss import formula_loss
+from precond_cli.landscape.losses.network import Network
 
 
 def descend(loss, start, lr=0.05, momentum=0, batch_size=None, steps=3000, escape=False):
     loss = formula_loss(loss, None, {}) if isinstance(loss, str) else loss
-    method = Method(lr, momentum, batch_size, steps, 1e-8, escape)
+    schedule = Schedule(lr, momentum, batch_size, steps, 1e-8, escape)
     rng = np.random.default_rng(0)
-    return Descent(loss, loss.value_and_gradient, np.array(start, float), method, rng).run()
+    return Descent(loss, loss.value_and_gradient, np.array(start, float), schedule, rng).run()
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from precond_cli import critical_points
-from precond_cli.landscape.data import formula_loss
-from precond_cli.landscape.network import Network
+from precond_cli.landscape.losses.loss import formula_loss
+from precond_cli.landscape.losses.network import Network
 
 RNG = np.random.default_rng(0)
 X = RNG.uniform(-1, 1, (20, 2))

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from precond_cli import InputError, critical_points
-from precond_cli.landscape.data import formula_loss
-from precond_cli.landscape.parser import MAX_DEPTH, MAX_VARIABLES
-from precond_cli.landscape.tokens import MAX_LENGTH
+from precond_cli.landscape.formula.parser import MAX_DEPTH, MAX_VARIABLES
+from precond_cli.landscape.formula.tokens import MAX_LENGTH
+from precond_cli.landscape.losses.loss import formula_loss
 
 A, B = 0.7, 1.3
 

@@ -1,0 +1,175 @@
+"""CuPy's primitives: batched cuBLAS products, and the kernels of kernels.cu."""
+
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from precond_cli.backends.base import Array, Backend, T
+from precond_cli.backends.cuda import blas, kernels
+from precond_cli.backends.cuda.graphs import Recordings
+from precond_cli.backends.cuda.kernels import C_TYPES
+from precond_cli.errors import GpuError
+
+_THREADS = 256
+_JACOBI_SIZE = 128  # CuPy gives any stack to batched Jacobi, which is meant for small matrices.
+_FAILURES = (
+    cupy.cuda.memory.OutOfMemoryError,
+    cupy.cuda.runtime.CUDARuntimeError,
+    cupy.cuda.driver.CUDADriverError,
+    cupy.cuda.compiler.CompileException,
+    blas.Error,
+)
+
+
+class Gpu(Backend):
+    xp = cupy
+    leaf_size = 128
+    block_bytes = 64 << 20
+
+    def __init__(self, index: int) -> None:
+        self.name = f"cuda:{index}"
+        self._index = index
+        self._thread = ThreadPoolExecutor(1)  # cuBLAS handles are per thread, and slow to make.
+        self._recordings = Recordings()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with cupy.cuda.Device(self._index), np.errstate(all="ignore"):
+                yield
+        except _FAILURES as error:
+            raise GpuError(f"{self.name} failed: {error}", hint="try --device cpu") from error
+
+    def run(self, work: Callable[[], T]) -> T:
+        return self._thread.submit(partial(super().run, work)).result()
+
+    def run_recurring(
+        self, key: Hashable, work: Callable[[Array], list[Array]], R: Array
+    ) -> list[Array]:
+        return self._recordings.run(key, work, R)
+
+    def double_flops(self) -> float:
+        """Roughly the float64 operations per second. Graphics cards have few such units."""
+        facts = cupy.cuda.Device(self._index).attributes
+        single = facts["MultiProcessorCount"] * 128 * 2 * 1.5e9
+        return float(single / facts["SingleToDoublePrecisionPerfRatio"])
+
+    def usable_memory(self, limit: int) -> int:
+        with self.active():
+            free = cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+        return min(limit, int(0.8 * free))
+
+    def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        if np.prod(shape) * 8 > 2 * self.block_bytes:  # Pinning pays only if the memory is reused.
+            return np.empty(shape, dtype)
+        with self.active():
+            pinned: NDArray[Any] = cupyx.empty_pinned(shape, dtype)
+        return pinned
+
+    def to_device(self, a: Array) -> Array:
+        if not isinstance(a, np.ndarray):
+            return a if isinstance(a, cupy.ndarray) else cupy.from_dlpack(a)
+        on_device = cupy.empty(a.shape, a.dtype)
+        on_device.set(np.asarray(a, order="C"))  # cupy.asarray would stage a pinned copy first.
+        # From pinned memory the copy is only queued, and `a` may soon be reused for other rows.
+        cupy.cuda.get_current_stream().synchronize()
+        return on_device
+
+    def to_host(self, a: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        fits = out is not None and (out.shape, out.dtype) == (a.shape, a.dtype)
+        on_host: NDArray[Any] = cupy.asnumpy(a, out=out if fits else None)
+        return on_host
+
+    def convert(self, a: Array, dtype: DTypeLike) -> Array:
+        is_real = a.dtype.kind == "f" and a.itemsize in C_TYPES
+        aligned = a.flags.c_contiguous and a.data.ptr % (4 * a.itemsize) == 0
+        if a.dtype != dtype and is_real and aligned:
+            return self.scale_rows(a, None, dtype)
+        return a.astype(dtype, order="C", copy=False)
+
+    def matmul(
+        self, a: Array, b: Array, out: Array = None, *, sign: int = 1, add: bool = False
+    ) -> Array:
+        if out is None:
+            out = cupy.empty((*a.shape[:2], b.shape[2]), a.dtype)
+        blas.multiply(a, b, out, sign, add)
+        return out
+
+    def gram(self, X: Array) -> Array:
+        count, n, length = X.shape
+        # One small product over a long axis would occupy few cores, so that axis becomes a batch.
+        parts = min(length // max(n, 1024), (1 << 24) // (n * n), 1024)
+        if count > 1 or parts < 4:
+            return self._banded_gram(X)
+        whole = length - length % parts
+        K = self._banded_gram(X[0, :, :whole].reshape(n, parts, -1).transpose(1, 0, 2))
+        K = K.sum(axis=0, keepdims=True)
+        if whole < length:
+            self.matmul(X[..., whole:], X[..., whole:].mT, out=K, add=True)
+        return K
+
+    def _banded_gram(self, X: Array) -> Array:
+        """The lower triangle in bands, because cuBLAS has no batched syrk."""
+        count, n, _ = X.shape
+        band = max(128 if count * n > 8192 else 1024, n // 1024 * 128)
+        if n <= band:
+            return self.matmul(X, X.mT)
+        K = cupy.zeros((count, n, n), X.dtype)
+        for top in range(0, n, band):
+            end = top + band
+            self.matmul(X[:, top:end], X[:, :end].mT, out=K[:, top:end, :end])
+        return K
+
+    def leaf_inverse_factor(self, A: Array, W: Array) -> None:
+        count, n, _ = A.shape
+        side, tile = next((side, tile) for side, tile in kernels.LEAF_SHAPES if side * tile >= n)
+        kernel = _kernel(self._index, "leaf_inverse_factor", C_TYPES[A.itemsize], side, tile)
+        strides = A.strides[1] // A.itemsize, A.strides[0] // A.itemsize
+        kernel((count,), (side * side,), (A, W, np.int32(n), *strides))
+
+    def eigenvalues(self, K: Array) -> Array:
+        if K.shape[-1] <= _JACOBI_SIZE:
+            return super().eigenvalues(K)
+        return cupy.stack(list(map(super().eigenvalues, K)))
+
+    def eigenpairs(self, K: Array) -> tuple[Array, Array]:
+        if K.shape[-1] <= _JACOBI_SIZE:
+            return super().eigenpairs(K)
+        values, vectors = zip(*map(super().eigenpairs, K), strict=True)
+        return cupy.stack(values), cupy.stack(vectors)
+
+    def row_dots(self, R: Array, Y: Array) -> Array:
+        count, n, cols = R.shape
+        rows = count * n
+        lanes = min(_THREADS, 1 << (cols // 16).bit_length())
+        lanes = max(lanes, min(8, 1 << (cols - 1).bit_length()))
+        dots = cupy.empty((3, count, n))
+        kernel = _kernel(self._index, "row_dots", C_TYPES[R.itemsize])
+        kernel(_blocks(rows * lanes), (_THREADS,), (R, Y, dots, rows, cols, np.int32(lanes)))
+        return dots
+
+    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike) -> Array:
+        P = cupy.empty(Y.shape, dtype)
+        factors = 0 if factor is None else cupy.ascontiguousarray(factor)
+        kernel = _kernel(self._index, "scale_rows", C_TYPES[Y.itemsize], C_TYPES[P.itemsize])
+        kernel(_blocks(-(-Y.size // 4)), (_THREADS,), (Y, factors, P, Y.size, Y.shape[-1]))
+        return P
+
+
+def _blocks(threads: int) -> tuple[int]:
+    return (-(-threads // _THREADS),)
+
+
+@cache
+def _kernel(device_index: int, name: str, *parameters: object) -> Any:
+    """A kernel template's instance for one device. CuPy compiles it once, and keeps it on disk."""
+    instance = kernels.instance(name, *parameters)
+    module = cupy.RawModule(code=kernels.source(), name_expressions=[instance])
+    return module.get_function(instance)

@@ -1,0 +1,183 @@
+"""`precond descend`: gradient descent on a loss, and the verdict on where it ends."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from precond_cli.cli import loss_options, options
+from precond_cli.cli.loss_options import CONTEXT_SETTINGS
+from precond_cli.cli.options import METHOD, OUTPUT, option
+from precond_cli.cli.plots import figures
+from precond_cli.cli.reports.report import Report, progress, wrote
+from precond_cli.errors import InputError
+
+__all__ = ["CONTEXT_SETTINGS", "EXAMPLE", "descend"]
+
+EXAMPLE = 'precond descend "(1 - w1*w2)^2" --start 0,0 --escape'
+_COMPARED = "Settings (several values are compared side by side)"
+_LARGEST = 2**62  # For whole numbers, which the output stores in 64 bits.
+
+
+def _count(flag: str, least: int, help: str) -> Any:
+    return option(flag, group=METHOD, metavar="N", min=least, help=help)
+
+
+Start = Annotated[
+    str | None,
+    option(
+        "--start",
+        group=METHOD,
+        metavar="POINT",
+        help="0,1 or x=0,y=pi/2 or an array's file. Default: random, from --seed.",
+    ),
+]
+Steps = Annotated[int | None, _count("--steps", 0, "The most updates. Default: 10,000.")]
+Epochs = Annotated[int | None, _count("--epochs", 0, "Instead: the most passes over the data.")]
+Repeats = Annotated[int, _count("--repeats", 1, "Run each setting with N seeds, from --seed up.")]
+Tolerance = Annotated[
+    float,
+    option("--tolerance", group=METHOD, metavar="G", help="A gradient this small has vanished."),
+]
+Escape = Annotated[
+    bool, option("--escape", group=METHOD, help="Step off a saddle or a maximum, and go on.")
+]
+Precondition = Annotated[
+    bool,
+    option(
+        "--precondition", group=METHOD, help="Precondition each layer of --model on both sides."
+    ),
+]
+Rates = Annotated[str, option("--lr", group=_COMPARED, metavar="RATE,...", help="Learning rate.")]
+Momenta = Annotated[
+    str, option("--momentum", group=_COMPARED, metavar="MU,...", help="m ← μm − lr·g, θ ← θ + m.")
+]
+BatchSizes = Annotated[
+    str,
+    option(
+        "--batch-size",
+        group=_COMPARED,
+        metavar="N|full,...",
+        help="Rows to an update, reshuffled each epoch.",
+    ),
+]
+Alphas = Annotated[
+    str | None,
+    option(
+        "--alpha",
+        group=_COMPARED,
+        metavar="A|off,...",
+        help="The smoothing of --precondition; off is a plain run. Default: 0.1.",
+    ),
+]
+Best = Annotated[
+    bool,
+    option(
+        "--best", group=_COMPARED, help="Keep each setting only at its best --lr, by final loss."
+    ),
+]
+Output = Annotated[
+    str | None,
+    option("-o", "--output", group=OUTPUT, metavar="FILE", help="Save the paths and their losses."),
+]
+
+
+def descend(
+    context: typer.Context,
+    words: loss_options.Words = None,
+    variables: loss_options.Variables = None,
+    data: loss_options.Data = None,
+    model: loss_options.Model = None,
+    activation: loss_options.Activation = None,
+    start: Start = None,
+    steps: Steps = None,
+    epochs: Epochs = None,
+    tolerance: Tolerance = 1e-8,
+    escape: Escape = False,
+    precondition: Precondition = False,
+    seed: loss_options.Seed = 0,
+    repeats: Repeats = 1,
+    lr: Rates = "0.01",
+    momentum: Momenta = "0",
+    batch_size: BatchSizes = "full",
+    alpha: Alphas = None,
+    best: Best = False,
+    output: Output = None,
+    format: options.Format = None,
+    plot: options.Plot = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+    _joined: loss_options.QuietAndForce = False,
+) -> None:
+    """Run gradient descent on a loss, and classify the point where it stops."""
+    import numpy as np
+
+    from precond_cli.cli.reports import descend as descend_report
+    from precond_cli.fisher.settings import DEFAULT_ALPHA
+    from precond_cli.formats.inputs import files_named
+    from precond_cli.formats.outputs import is_stdout
+    from precond_cli.jobs.descend import Grid, checked_format, run_all, save
+    from precond_cli.landscape.examine import coordinate
+
+    formula = loss_options.formula_among(context, words)
+    if alpha is not None and not precondition:
+        raise InputError("--alpha applies only to --precondition")
+    if alpha is None:
+        alpha = str(DEFAULT_ALPHA) if precondition else "off"
+    if seed + repeats > _LARGEST:
+        raise InputError(f"--seed and --repeats must add up to at most {_LARGEST:,}")
+    grid = Grid(
+        alphas=_values("--alpha", alpha, float, none="off"),
+        batch_sizes=_values("--batch-size", batch_size, _rows, none="full"),
+        momenta=_values("--momentum", momentum, float),
+        rates=_values("--lr", lr, float),
+        seeds=range(seed, seed + repeats),
+        steps=steps,
+        epochs=epochs,
+        tolerance=tolerance,
+        escape=escape,
+        best=best,
+    )
+    inputs = files_named(data, start)
+    figures.check_plot(plot, force=force, inputs=inputs)
+    if output is not None:
+        format = checked_format(output, format, grid, force=force, inputs=inputs)
+        if plot is not None and os.path.realpath(plot) == os.path.realpath(output):
+            raise InputError("-o and --plot name the same file", where=plot)
+    loss = loss_options.load(formula, variables, data, model, activation)
+    x = None
+    if start is not None:
+        values = loss_options.point_values(start, loss, "--start")
+        x = np.array([float(coordinate(value)) for value in values])
+
+    report = Report(as_json=as_json, quiet=quiet, to_stderr=bool(output and is_stdout(output)))
+    runs = []
+    with progress("Descending", quiet=quiet) as advance:
+        for run in run_all(loss, x, grid, advance):
+            report.record(descend_report.as_json(run))
+            runs.append(run)
+    descend_report.show_runs(report, grid, runs)
+    if output is not None and format is not None:
+        save(runs, output, format, force=force)
+    if plot is not None:
+        from precond_cli.cli.plots.descend import draw_runs
+
+        draw_runs(runs, plot, force=force)
+    if written := [path for path in (output, plot) if path and not is_stdout(path)]:
+        report.line(wrote(written), "green")
+
+
+def _rows(text: str) -> int:
+    return max(-_LARGEST, min(int(text), _LARGEST))
+
+
+def _values(flag: str, text: str, read: Callable[[str], float], none: str = "") -> list[Any]:
+    """A list with commas, in which the word `none` stands for None."""
+    try:
+        words = [word.strip() for word in text.split(",")]
+        return list(dict.fromkeys(None if none and word == none else read(word) for word in words))
+    except ValueError:
+        kinds = ("numbers" if read is float else "whole numbers") + (none and f" or {none}")
+        raise InputError(f"{flag} takes {kinds}, with commas between, not {text!r}") from None

@@ -1,0 +1,162 @@
+"""`precond hessian`: critical points of a loss, or the verdict on a dumped Hessian."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from precond_cli.cli import loss_options, options
+from precond_cli.cli.loss_options import CONTEXT_SETTINGS
+from precond_cli.cli.options import METHOD, REPORT, option
+from precond_cli.cli.plots import figures
+from precond_cli.cli.reports.report import Report, printable, warn
+from precond_cli.errors import ExitCode, InputError, error_context
+
+if TYPE_CHECKING:
+    from precond_cli.landscape.point import Point
+
+__all__ = ["CONTEXT_SETTINGS", "EXAMPLE", "hessian"]
+
+EXAMPLE = 'precond hessian "(1 - w1*w2)^2"'
+_DUMPS = "Dumped Hessians"
+
+At = Annotated[
+    str | None,
+    option(
+        "--at",
+        group=METHOD,
+        metavar="POINT",
+        help="Classify only this point: 0,1 or x=0,y=pi/2 or an array's file.",
+    ),
+]
+Box = Annotated[
+    list[str] | None,
+    option(
+        "--box",
+        group=METHOD,
+        metavar="LO,HI",
+        help="Where to search; x=LO,HI for one variable. Repeatable. Default: -5,5.",
+    ),
+]
+Budget = Annotated[
+    float | None,
+    option(
+        "--budget",
+        group=METHOD,
+        metavar="SECONDS",
+        help="Roughly how long to search. It counts work, so results repeat. Default: 5.",
+    ),
+]
+Matrix = Annotated[
+    str | None,
+    option("--matrix", group=_DUMPS, metavar="ARRAY", help="A Hessian, or a stack of them."),
+]
+Gradient = Annotated[
+    str | None,
+    option("--gradient", group=_DUMPS, metavar="ARRAY", help="Its gradient. Default: zero."),
+]
+Expect = Annotated[
+    str | None,
+    option(
+        "--expect",
+        group=REPORT,
+        metavar="KIND",
+        help="Exit 1 unless there are points and all are of this kind: minimum, saddle, ...",
+    ),
+]
+
+
+def hessian(
+    context: typer.Context,
+    words: loss_options.Words = None,
+    variables: loss_options.Variables = None,
+    data: loss_options.Data = None,
+    model: loss_options.Model = None,
+    activation: loss_options.Activation = None,
+    at: At = None,
+    box: Box = None,
+    budget: Budget = None,
+    seed: loss_options.Seed = 0,
+    matrix: Matrix = None,
+    gradient: Gradient = None,
+    device: options.Device = "auto",
+    plot: options.Plot = None,
+    force: options.Force = False,
+    expect: Expect = None,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+    _joined: loss_options.QuietAndForce = False,
+) -> None:
+    """Find and classify the critical points of a loss, or classify dumped Hessians."""
+    from precond_cli.cli.reports import hessian as hessian_report
+    from precond_cli.landscape.point import Kind
+
+    formula = loss_options.formula_among(context, words)
+    if expect not in (None, *Kind):
+        raise InputError(f"--expect must be one of {', '.join(Kind)}, not {expect!r}")
+    if plot is not None:
+        from precond_cli.formats.inputs import files_named
+
+        inputs = files_named(data, matrix, gradient, at)
+        figures.check_plot(plot, force=force, inputs=inputs)
+    report = Report(as_json=as_json, quiet=quiet)
+    if matrix is not None:
+        if formula or variables or data or model or activation or at or box or budget:
+            raise InputError("--matrix takes the place of a loss and of its options")
+        points = _classify_dumps(matrix, gradient, device, report, plot, force)
+    else:
+        if gradient is not None or device not in ("auto", "cpu"):
+            raise InputError("--gradient and --device apply only to --matrix")
+        from precond_cli.landscape import critical_points as api
+        from precond_cli.landscape.budget import DEFAULT_SECONDS
+
+        loss = loss_options.load(formula, variables, data, model, activation)
+        limits = loss_options.box_limits(box or (), loss)
+        with error_context("--box"):
+            ranges = api.box_ranges(loss, limits)
+        result = api.critical_points(
+            loss,
+            box=limits,
+            at=None if at is None else loss_options.point_values(at, loss, "--at"),
+            budget=DEFAULT_SECONDS if budget is None else budget,
+            seed=seed,
+        )
+        report.record(result.as_json())
+        hessian_report.show_result(report, loss, result)
+        points = list(result.points)
+        if plot is not None:
+            from precond_cli.cli.plots import landscape as landscape_plots
+
+            with figures.drawing(plot, force=force) as figure:
+                landscape_plots.draw_result(figure, loss, result, ranges if box else None)
+    if expect is not None:
+        _check(points, expect)
+
+
+def _classify_dumps(
+    matrix: str, gradient: str | None, device: str, report: Report, plot: str | None, force: bool
+) -> list["Point"]:
+    from precond_cli.cli.reports.hessian import show_dump
+    from precond_cli.jobs.hessian import classify_dumps
+
+    points, labels = [], []
+    for dump in classify_dumps(matrix, gradient, device, warn):
+        show_dump(report, dump)
+        points += dump.points
+        labels += dump.labels
+    if plot is not None:
+        from precond_cli.cli.plots.landscape import draw_spectra
+
+        with figures.drawing(plot, force=force) as figure:
+            draw_spectra(figure.add_subplot(title=printable(matrix)), points, labels)
+    return points
+
+
+def _check(points: Sequence["Point"], expected: str) -> None:
+    kinds = Counter(point.kind.value for point in points)
+    if set(kinds) != {expected}:
+        found = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no point"
+        print(f"precond: expected {expected}, found {found}", file=sys.stderr)
+        raise typer.Exit(ExitCode.CHECK_FAILED)

@@ -1,0 +1,85 @@
+"""`precond verify`."""
+
+from functools import cache
+from typing import Annotated, Any
+
+import typer
+
+from precond_cli.cli import options as shared
+from precond_cli.cli.options import argument, option
+from precond_cli.cli.reports.report import Report, progress, warn
+from precond_cli.errors import ExitCode
+
+EXAMPLE = "precond verify R.npy P.npy --alpha 4 --rescale"
+CHECK = "Check"
+
+
+def verify(
+    inputs: Annotated[str, argument("R", "The input: FILE, FILE:NAME or -.")],
+    results: Annotated[
+        str | None,
+        argument("P", "Any program's output, or a result file with its recorded settings."),
+    ] = None,
+    rtol: Annotated[
+        float | None,
+        option(
+            "--rtol",
+            group=CHECK,
+            metavar="TOL",
+            help="Per row. Default: 1e-4, or four roundings of P's type if that is larger.",
+        ),
+    ] = None,
+    method: Annotated[
+        str,
+        option(
+            "--method",
+            group=CHECK,
+            metavar="certified|direct",
+            help="direct is the literal solve per row, and far slower.",
+        ),
+    ] = "certified",
+    rows: Annotated[
+        str | None,
+        option("--rows", group=CHECK, metavar="0,5,10:20", help="Check only these rows."),
+    ] = None,
+    alpha: shared.Alpha = None,
+    lam: shared.Lambda = None,
+    rescale: shared.Rescale = False,
+    per_row_lambda: shared.PerRowLambda = False,
+    flatten: shared.Flatten = False,
+    batch_size: shared.BatchSize = None,
+    mask: shared.Mask = None,
+    append_ones: shared.AppendOnes = False,
+    transpose: shared.Transpose = False,
+    device: shared.Device = "auto",
+    threads: shared.Threads = None,
+    max_memory: shared.MaxMemory = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+) -> None:
+    """Check every row of P against the definition, and say why it fails."""
+    from precond_cli.cli.reports.verify import report_findings
+    from precond_cli.fisher.settings import Settings
+    from precond_cli.fisher.verify.judge import Tolerance
+    from precond_cli.jobs.runner.engine import Engine
+    from precond_cli.jobs.runner.plan import Resources, parse_size
+    from precond_cli.jobs.verify import Request, parse_rows, verify_files
+
+    values = {"alpha": alpha, "lam": lam, "batch_size": batch_size, "mask": mask}
+    switches = {
+        "rescale": rescale,
+        "per_row_lambda": per_row_lambda,
+        "flatten": flatten,
+        "append_ones": append_ones,
+        "transpose": transpose,
+    }
+    given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
+    given |= {name: True for name, is_on in switches.items() if is_on}
+    Settings(**given)  # Bad values are refused before any file is opened.
+    shared.require_one_stdin(inputs, results, mask)
+    request = Request(inputs, results, given, Tolerance(method, rtol), parse_rows(rows))
+    engine = Engine(Resources(device, threads, parse_size(max_memory)), cache(warn))
+    with progress("Verifying", quiet=quiet) as show_progress:
+        out = Report(as_json=as_json, quiet=quiet)
+        passed = report_findings(verify_files(request, engine), out, show_progress)
+    raise typer.Exit(ExitCode.DONE if passed else ExitCode.CHECK_FAILED)

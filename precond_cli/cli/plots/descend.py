@@ -1,0 +1,101 @@
+"""Pictures of descents: the loss curves, and the paths for one or two variables."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.typing import ColorType
+
+from precond_cli.cli.plots import figures
+from precond_cli.cli.plots.landscape import draw_contours, draw_curve, title_of
+from precond_cli.cli.reports.descend import differences, label
+from precond_cli.jobs.descend import Run, by_setting
+from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.critical_points import Range
+from precond_cli.landscape.descent import Stop
+
+_SHOWN_OF_A_RUNAWAY = 4  # Times the size of its start.
+
+
+def draw_runs(runs: Sequence[Run], path: str, *, force: bool) -> None:
+    """A colour for each setting, which its seeds share."""
+    loss, groups = runs[0].loss, by_setting(runs)
+    palette = colormaps["tab10" if len(groups) <= 10 else "tab20"]
+    colours = {setting: palette(i % palette.N) for i, setting in enumerate(groups)}
+    mapped = len(loss.variables) <= 2
+    with figures.drawing(path, force=force, size=(11 if mapped else 7, 5)) as figure:
+        figure.suptitle(title_of(loss))
+        curves = figure.add_subplot(1, 1 + mapped, 1)
+        for (setting, group), parts in zip(groups.items(), differences(groups), strict=True):
+            for run in group:
+                epochs = np.array(run.outcome.path.steps) / run.outcome.updates_per_epoch
+                name = label(parts) if run is group[0] else None
+                curves.plot(
+                    epochs,
+                    _drawable(run.losses),
+                    ".-",
+                    markevery=[-1],
+                    c=colours[setting],
+                    label=name,
+                )
+        _frame_losses(curves, runs)
+        if mapped:
+            axes, view = figure.add_subplot(1, 2, 2), _view(runs)
+            if len(view) == 2:
+                draw_contours(axes, loss, view)
+            else:
+                draw_curve(axes, loss, view[0])
+            axes.autoscale(False)
+            for order, run in enumerate(runs):
+                _draw_path(axes, run, colours[run.setting], width=2.4 - 1.4 * order / len(runs))
+        if len(groups) > 1:
+            figure.legend(loc="outside lower center", ncols=4, frameon=False)
+
+
+def _drawable(losses: Array) -> Array:
+    return np.where(abs(losses) < 1e300, losses, np.nan)
+
+
+def _steady(runs: Sequence[Run]) -> Sequence[Run]:
+    """The runs that set a frame. Those that diverge would flatten the rest."""
+    return [run for run in runs if run.outcome.stopped is not Stop.DIVERGED] or runs
+
+
+def _frame_losses(axes: Axes, runs: Sequence[Run]) -> None:
+    axes.set(xlabel="epoch" if runs[0].loss.rows else "step", ylabel="loss")
+    axes.grid(alpha=0.3)
+    losses = _drawable(np.concatenate([run.losses for run in _steady(runs)]))
+    losses = losses[np.isfinite(losses)]
+    positive = losses[losses > 0]
+    if len(positive) and losses.min() >= 0 and positive.max() > 30 * positive.min():
+        axes.set(yscale="log", ylim=(positive.min() / 2, positive.max() * 2))
+    elif len(losses) and (margin := np.ptp(losses) / 20) > 1e-12 * abs(losses).max():
+        axes.set_ylim(losses.min() - margin, losses.max() + margin)
+
+
+def _view(runs: Sequence[Run]) -> list[Range]:
+    """A square around the paths."""
+    points = np.concatenate([run.points[: _shown(run)] for run in _steady(runs)])
+    low, high = points.min(axis=0), points.max(axis=0)
+    span = (high - low).max()
+    half = 0.65 * span if span > 1e-9 * abs(points).max() else max(2, abs(points).max())
+    return [(middle - half, middle + half) for middle in (low + high) / 2]
+
+
+def _shown(run: Run) -> int:
+    """How many points to draw. The swings of a run that diverges would cover the picture."""
+    far = abs(run.points).max(axis=1) > _SHOWN_OF_A_RUNAWAY * max(1, abs(run.points[0]).max())
+    runaway = run.outcome.stopped is Stop.DIVERGED and far.any()
+    return int(far.argmax()) + 1 if runaway else len(far)
+
+
+def _draw_path(axes: Axes, run: Run, colour: ColorType, width: float) -> None:
+    """From a hollow start to a solid end. Later paths are thinner, so that overlaps show."""
+    x, y = np.column_stack([run.points, _drawable(run.losses)])[: _shown(run)].T[:2]
+    diverged = run.outcome.stopped is Stop.DIVERGED
+    style = "o" if len(run.loss.variables) == 1 else ":" if diverged else "-"
+    axes.plot(x, y, style, color=colour, linewidth=width, markersize=3 * width)
+    axes.plot(x[0], y[0], "o", color=colour, markerfacecolor="white", zorder=4)
+    if not diverged:
+        axes.plot(x[-1], y[-1], "o", c=colour, markeredgecolor="white", markersize=10, zorder=5)

@@ -1,0 +1,69 @@
+"""What every `--plot` shares: checks before any work, and a picture saved whole."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+from precond_cli.errors import InputError, ResourceError, error_context, install_hint
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FORMATS = ("png", "svg", "pdf")
+# Without dates and random names inside, the same picture is the same file.
+_NO_DATES: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def _format_of(path: str) -> str:
+    return PurePath(path).suffix.lower().removeprefix(".")
+
+
+def check_plot(path: str | None, *, force: bool, inputs: Sequence[str] = ()) -> None:
+    """Refuse a `--plot` that could not be saved. `inputs` are files that it must not replace."""
+    if path is None:
+        return
+    from precond_cli.formats.storage.atomic import check_target
+
+    if _format_of(path) not in _FORMATS:
+        raise InputError("a picture's name must end in .png, .svg or .pdf", where=path)
+    if find_spec("matplotlib") is None:
+        hint = install_hint("plot")
+        raise ResourceError("--plot needs matplotlib", hint=hint)
+    check_target(path, force=force, inputs=inputs)
+
+
+@contextmanager
+def drawing(path: str, *, force: bool, size: tuple[float, float] = (7, 5)) -> Iterator["Figure"]:
+    """Yield an empty figure of this size in inches, and save it on a clean exit.
+
+    Text is never read as mathtext, so logarithmic axes get plain labels such as 1e-06.
+    """
+    import warnings
+
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    from precond_cli.formats.storage.atomic import replacing
+
+    style = {"text.parse_math": False, "text.usetex": False, "svg.hashsalt": "precond"}
+    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure = Figure(figsize=size, dpi=130, layout="constrained")
+        yield figure
+        _label_plainly(figure)
+        kind = _format_of(path)
+        with error_context(path), replacing(path, force=force) as target:
+            figure.savefig(target.file, format=kind, metadata=_NO_DATES.get(kind))
+
+
+def _label_plainly(figure: "Figure") -> None:
+    from matplotlib.ticker import LogFormatter, LogFormatterMathtext, StrMethodFormatter
+
+    for axes in figure.axes:
+        for axis in (axes.xaxis, axes.yaxis):
+            if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
+                axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            if isinstance(axis.get_minor_formatter(), LogFormatterMathtext):
+                axis.set_minor_formatter(LogFormatter())

@@ -1,0 +1,180 @@
+"""Descents in words, tables and JSON."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import Any
+
+from precond_cli.cli.reports.hessian import show_loss, show_point, vector
+from precond_cli.cli.reports.report import Report, counted, number
+from precond_cli.jobs.descend import Grid, Hyperparameters, Run, by_setting
+from precond_cli.landscape.descent import Stop
+from precond_cli.landscape.point import Kind
+
+_IN_WORDS = {
+    Stop.SADDLE: "stuck at a saddle",
+    Stop.MAXIMUM: "stuck at a maximum",
+    Stop.OUT_OF_STEPS: "out of steps",
+}
+_MAX_SHOWN_ESCAPES = 5
+
+
+def as_json(run: Run) -> dict[str, Any]:
+    outcome = run.outcome
+    return {
+        "loss": run.loss.text,
+        "variables": run.loss.variables,
+        **run.setting._asdict(),
+        "seed": run.seed,
+        "start": outcome.path.points[0].tolist(),
+        "end": outcome.path.points[-1].tolist(),
+        "steps": outcome.steps,
+        "epochs": outcome.epochs,
+        "updates_per_epoch": outcome.updates_per_epoch,
+        "seconds_per_epoch": outcome.seconds_per_epoch,
+        "stopped": outcome.stopped.value,
+        "reason": outcome.reason,
+        "escapes": [
+            {"step": step, "kind": point.kind.value, "at": point.at, "value": point.value}
+            for step, point in outcome.escapes
+        ],
+        "sharpness": outcome.sharpness,
+        "final": outcome.final.as_json(),
+    }
+
+
+def _settings(setting: Hyperparameters) -> dict[str, str]:
+    return {
+        "α": "off" if setting.alpha is None else f"{setting.alpha:.12g}",
+        "batch": str(setting.batch_size or "full"),
+        "momentum": f"{setting.momentum:.12g}",
+        "lr": f"{setting.lr:.12g}",
+    }
+
+
+def differences(settings: Iterable[Hyperparameters]) -> list[dict[str, str]]:
+    """For each setting, its parts that the others do not all share."""
+    parts = [_settings(setting) for setting in settings]
+    varying = [name for name in parts[0] if len({part[name] for part in parts}) > 1]
+    return [{name: part[name] for name in varying} for part in parts]
+
+
+def label(parts: dict[str, str]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in parts.items())
+
+
+def _stop(run: Run) -> str:
+    return _IN_WORDS.get(run.outcome.stopped, run.outcome.stopped.value)
+
+
+def _duration(seconds: float) -> str:
+    scale, name = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{float(number(seconds * scale, 2)):g} {name}"
+
+
+def show_runs(report: Report, grid: Grid, runs: Sequence[Run]) -> None:
+    if not report.wants_text:
+        return
+    first, loss = runs[0], runs[0].loss
+    show_loss(report, loss, loss.notes)
+    if all((run.outcome.path.points[0] == first.outcome.path.points[0]).all() for run in runs):
+        report.line(f"Start: {vector(first.outcome.path.points[0].tolist(), 6)}")
+    else:
+        report.line("Start: random, one for each seed")
+    unshown = {*differences(by_setting(runs))[0]}
+    unshown |= {"α"} if first.setting.alpha is None else set()
+    unshown |= set() if loss.rows else {"batch"}
+    if shared := {k: v for k, v in _settings(first.setting).items() if k not in unshown}:
+        report.line(f"Settings: {label(shared)}")
+    report.line()
+    if len(runs) == 1:
+        _show_one(report, first)
+    else:
+        _show_table(report, runs)
+    _advise(report, grid, runs)
+
+
+def _show_one(report: Report, run: Run) -> None:
+    outcome = run.outcome
+    for step, point in outcome.escapes[:_MAX_SHOWN_ESCAPES]:
+        place = vector(point.at or ())
+        report.line(f"Step {step + 1:,} escaped the {point.kind.value} at {place}.")
+    if hidden := len(outcome.escapes[_MAX_SHOWN_ESCAPES:]):
+        report.line(f"… and {counted(hidden, 'more escape')}.")
+    steps = counted(outcome.steps, "step")
+    report.line(f"{_stop(run).capitalize()} after {steps}: {outcome.reason}.", "bold")
+    if run.loss.rows and outcome.seconds_per_epoch:
+        updates = counted(outcome.updates_per_epoch, "update")
+        report.line(f"An epoch is {updates}, and took {_duration(outcome.seconds_per_epoch)}.")
+    report.line()
+    sharpness = [] if outcome.sharpness is None else [("sharpness", number(outcome.sharpness))]
+    show_point(report, outcome.final, sharpness)
+
+
+def _middle(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def _cell(value: float | None, digits: int = 3) -> str:
+    return "-" if value is None or not math.isfinite(value) else number(value, digits)
+
+
+def _course(runs: Sequence[Run]) -> dict[str, str]:
+    """How one setting's runs went. The figures are medians."""
+    outcomes = [run.outcome for run in runs]
+    stops = Counter(_stop(run).removeprefix("stuck at a ") for run in runs)
+    cells = {
+        "stopped": ", ".join(f"{n} {why}" if len(stops) > 1 else why for why, n in stops.items()),
+        "steps": f"{median(outcome.steps for outcome in outcomes):,.0f}",
+    }
+    if runs[0].loss.rows:
+        pace = _middle(outcome.seconds_per_epoch for outcome in outcomes)
+        cells["updates/epoch"] = f"{outcomes[0].updates_per_epoch:,}"
+        cells["time/epoch"] = _duration(pace) if pace else "-"
+    return cells
+
+
+def _ending(runs: Sequence[Run]) -> dict[str, str]:
+    """Where they ended."""
+    ended = [run.outcome for run in runs if run.outcome.stopped is not Stop.DIVERGED]
+    cells = {"loss": _cell(median(run.score for run in runs), 4)}
+    if len(runs) > 1:
+        cells["worst"] = _cell(max(run.score for run in runs))
+    elif len(runs[0].loss.variables) <= 2:
+        cells["at"] = vector(ended[0].final.at or ()) if ended else "-"
+    cells["ratio"] = _cell(_middle(outcome.final.minimum_ratio for outcome in ended), 2)
+    cells["sharpness"] = _cell(_middle(outcome.sharpness for outcome in ended))
+    return cells
+
+
+def _show_table(report: Report, runs: Sequence[Run]) -> None:
+    groups = by_setting(runs)
+    labelled = list(zip(differences(groups), groups.values(), strict=True))
+    tables = [[parts | _course(group) | _ending(group) for parts, group in labelled]]
+    if runs[0].loss.rows:  # With the epochs' columns, one table is too wide for a terminal.
+        tables = [[parts | half(group) for parts, group in labelled] for half in (_course, _ending)]
+    for rows in tables:
+        report.table(list(rows[0]), [list(row.values()) for row in rows])
+        report.line()
+    if (repeats := len(runs) // len(groups)) > 1:
+        report.line(f"Medians of {repeats} seeds. worst: the highest loss among them.", "dim")
+    report.line("ratio: the share of positive eigenvalues. sharpness: the largest one.", "dim")
+
+
+def _advise(report: Report, grid: Grid, runs: Sequence[Run]) -> None:
+    stops = {run.outcome.stopped for run in runs}
+    if stops & {Stop.SADDLE, Stop.MAXIMUM} and not grid.escape:
+        report.line("--escape steps off such a point, and goes on.", "yellow")
+    if grid.best:
+        report.line(f"Each setting is at the best of {counted(len(grid.rates), 'learning rate')}.")
+        if {run.setting.lr for run in runs} & {min(grid.rates), max(grid.rates)}:
+            report.line("A best rate is at an end of the list, so try a wider --lr.", "yellow")
+    if stops == {Stop.DIVERGED}:
+        report.line("Try a smaller --lr, unless the loss has no floor.", "yellow")
+    elif len(runs) == 1 and runs[0].outcome.final.kind is Kind.NOT_CRITICAL:
+        outcome, setting = runs[0].outcome, runs[0].setting
+        stable = 2 * (1 + setting.momentum) / (outcome.sharpness or math.inf)
+        if setting.alpha is None and 0 < stable < 1.05 * setting.lr:
+            report.line(f"At this sharpness, --lr must be under {number(stable, 3)}.", "yellow")

@@ -1,0 +1,1 @@
+"""Judging a given P against the definition, and saying why it fails."""

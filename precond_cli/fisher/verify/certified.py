@@ -1,0 +1,170 @@
+"""Compare P with a float64 reference whose own error is bounded by the definition's residual.
+
+For any u, ‖u − u_n‖ ≤ ‖r_n − A_n u‖ / μ, because A_n − μI is positive semidefinite. The fast path
+proposes the reference. Its shift, Gram matrix and products are not reused to judge it, so a bug
+there leaves the bound loose, and the rows are then solved directly.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from precond_cli.backends.base import Array
+from precond_cli.fisher.inverse import diagonal
+from precond_cli.fisher.refine import approximate_solver, dots, iterate, norms, times_definition
+from precond_cli.fisher.settings import NEGLIGIBLE_TRACE, TRACE_FLOOR
+from precond_cli.fisher.solver import Solution
+from precond_cli.fisher.stack import Panel, Rows, Stack
+from precond_cli.fisher.verify.comparison import DD, QQ, RR, Comparison, row_sums
+from precond_cli.fisher.verify.direct import direct_rows
+
+CERTAIN = 1e-6  # No reference row may have a looser bound.
+ROUNDING = 2.0**-53
+
+Take = Callable[[int, Rows], tuple[Array, Array]]  # Rows of matrix i, from R and from P.
+
+
+def compare_certified(solution: Solution, P: Stack, rounding: float, rtol: float) -> Comparison:
+    return _Certifier(solution, P, rounding, rtol).run()
+
+
+class _Certifier:
+    def __init__(self, solution: Solution, P: Stack, rounding: float, rtol: float) -> None:
+        self.solution, self.P, self.rtol = solution, P, rtol
+        self.R, self.settings = R, settings = solution.R, solution.settings
+        self.xp = xp = R.backend.xp
+        self.comparison = Comparison(R, rounding)
+        self.K = None if R.is_wide else R.sum(lambda panel: panel.X.mT @ panel.X)
+        if self.K is None or settings.per_row_lambda:
+            self.squares = xp.zeros(R.shape[:2])
+            for rows, _, X in R:
+                self.squares[:, rows] += dots(X, X)[..., 0]
+        self.trace = (self.squares if self.K is None else diagonal(self.K)).sum(1, keepdims=True)
+        self.mu = xp.broadcast_to(self._shift(), R.shape[:2])
+        self.unit = solution.scale[:, None] * (R.N - 1)  # The reference is q = unit · u.
+        negligible = settings.rescale & (R.backend.to_host(self.trace)[:, 0] < NEGLIGIBLE_TRACE)
+        self.unchanged = np.flatnonzero((R.real_rows < 2) | negligible)
+
+    def _shift(self) -> Array:
+        xp, settings, N, D = self.xp, self.settings, self.R.N, self.R.shape[2]
+        if settings.alpha is None:
+            return xp.asarray((N - 1) * settings.lam)
+        if not settings.per_row_lambda:
+            return (N - 1) * settings.alpha * xp.maximum(self.trace, TRACE_FLOOR) / (N * D)
+        others = xp.zeros_like(self.squares)  # The rows before each, plus the rows after it.
+        others[:, 1:] = self.squares[:, :-1].cumsum(axis=1)
+        others[:, :-1] += self.squares[:, :0:-1].cumsum(axis=1)[:, ::-1]
+        return settings.alpha * xp.maximum(others, TRACE_FLOOR) / D
+
+    def run(self) -> Comparison:
+        if self.R.is_wide:
+            self._check_wide()
+        else:
+            for _ in self.R.map(self._check_rows):
+                pass
+        if self.settings.rescale:
+            self.comparison.rescale(self.R.backend.to_host(self.trace)[:, 0])
+        return self.comparison
+
+    def _reference(self, panel: Panel) -> Array:
+        Q = self.solution.panel(panel, np.float64)
+        if len(self.unchanged):
+            Q[self.unchanged] = panel.X[self.unchanged]
+        return Q
+
+    def _given(self, panel: Panel) -> Array:
+        return self.R.backend.to_device(self.P.fetch(panel.rows, panel.cols))
+
+    def _check_rows(self, panel: Panel) -> None:
+        """A panel of a tall R, where A_n q = μ q + K q − r (r·q)."""
+        rows, _, X = panel
+        Q, P = self._reference(panel), self._given(panel)
+        residual = Q @ self.K
+        residual += self.mu[:, rows, None] * Q
+        residual -= X * (dots(X, Q) + self.unit[..., None])
+
+        def take(i: int, run: Rows) -> tuple[Array, Array]:
+            return X[i, run - rows.start], P[i, run - rows.start]
+
+        self._record(rows, self.xp.stack(row_sums(X, P, Q)), norms(residual), take)
+
+    def _check_wide(self) -> None:
+        """Here A_n q − unit · r_n = μ q + c_n R, with c_nm = r_m·q off the diagonal."""
+        R = self.R
+        kept = self._reference(R.whole) if R.is_whole else None
+
+        def reference(panel: Panel) -> Array:
+            return self._reference(panel) if kept is None else kept
+
+        C = R.sum(lambda panel: reference(panel) @ panel.X.mT)
+        diagonal(C)[...] = -self.unit
+
+        def measure(panel: Panel) -> Array:
+            Q = reference(panel)
+            residual = C @ panel.X
+            residual += self.mu[..., None] * Q
+            sums = row_sums(panel.X, self._given(panel), Q)
+            return self.xp.stack([*sums, dots(residual, residual)[..., 0]])
+
+        def take(i: int, run: Rows) -> tuple[Array, Array]:
+            return R.matrix(i).take(run), self.P.matrix(i).take(run)
+
+        totals = R.sum(measure)
+        self._record(slice(0, R.shape[1]), totals[:-1], totals[-1] ** 0.5, take)
+
+    def _record(self, rows: slice, sums: Array, residual: Array, take: Take) -> None:
+        """Record a run of rows, after replacing the references that are not certain enough."""
+        xp, size = self.xp, sums[QQ] ** 0.5
+
+        def is_loose(floor: Array) -> Array:
+            bound = (residual / size + ROUNDING * self.trace) / floor
+            could_flip = abs(sums[DD] ** 0.5 / size - self.rtol) < bound
+            return (~(bound <= CERTAIN) | could_flip) & ((sums[RR] > 0) | (size != 0))
+
+        floor = self.mu[:, rows]
+        loose = is_loose(floor)
+        if not self.R.is_wide and loose.any():
+            # Taking r_n r_nᵀ from K lowers no eigenvalue by more than ‖r_n‖².
+            floor = floor + xp.maximum(self._least_eigenvalue - sums[RR], 0)
+            loose = is_loose(floor)
+        loose = self.R.backend.to_host(loose)
+        loose[self.unchanged] = False
+        for i in np.flatnonzero(loose.any(axis=1)).tolist():
+            chosen = np.flatnonzero(loose[i])
+            rounding_of_K = ROUNDING * self.trace[i] / floor[i, chosen].min()
+            through_K = self.K is not None and bool(rounding_of_K <= CERTAIN / 4)
+            for run in [chosen] if through_K else self.R.runs(chosen):
+                r, p = take(i, rows.start + run)
+                u = self._certain_rows(i, rows.start + run, r, floor[i, run], through_K)
+                sums[:, i, run] = xp.stack(row_sums(r, p, self.unit[i] * u))
+        unit = self.unit.copy()
+        unit[self.unchanged] = np.inf  # γ = 0 and β = 1.
+        self.comparison.record(rows, sums, unit)
+
+    @cached_property
+    def _least_eigenvalue(self) -> Array:
+        return self.R.backend.eigenvalues(self.K)[:, :1] - 64 * ROUNDING * self.trace
+
+    def _certain_rows(self, i: int, rows: Rows, r: Array, floor: Array, through_K: bool) -> Array:
+        """u_n, refined and certified, or else solved directly."""
+        R, mu = self.R.matrix(i), self.mu[i, rows][:, None]
+        K: Any = self.K
+
+        def times_through_K(V: Array) -> Array:
+            return mu * V + V @ K[i] - r * dots(r, V)
+
+        times_A = times_through_K if through_K else partial(times_definition, R, rows, mu)
+        solver = approximate_solver(self.solution.inverse, i, R, rows, r)
+        u, _ = iterate(times_A, solver, r)
+        # For any d, the error of u is d plus A_n⁻¹ of what d leaves of the residual.
+        residual = r - times_A(u)
+        d = solver(residual)
+        bound = (norms(d) + norms(residual - times_A(d)) / floor) / norms(u)
+        left = np.flatnonzero(~R.backend.to_host(bound <= CERTAIN))
+        if len(left):
+            plain = replace(self.settings, rescale=False)
+            u[left] = direct_rows(R, rows[left], plain) / (R.real_rows[0] - 1)
+        return u

@@ -1,0 +1,1 @@
+"""What the formats share: bytes in files and pipes, layouts of values, and atomic writing."""

@@ -1,0 +1,216 @@
+"""Outputs that appear whole or not at all.
+
+The output NAME is drafted as `.NAME.partial/RANDOM`, synced, and renamed. The hidden folder's fixed
+name lets a rerun find what a killed job left without a search. The draft's random name means that a
+job can only ever publish its own draft, so racing jobs need no lock to be safe. A lock, where there
+are locks, only tells a live draft from a dead one.
+"""
+
+import errno
+import fcntl
+import io
+import os
+import re
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from precond_cli.errors import InputError, PrecondError, ResourceError, error_context
+from precond_cli.formats.storage.files import DurableFile
+from precond_cli.formats.storage.targets import (
+    InputFiles,
+    already_exists,
+    check_target,
+    final_path,
+    status_of,
+)
+from precond_cli.process import exit_hooks
+
+__all__ = ["InputFiles", "check_target", "discard_unfinished", "remove_litter", "replacing"]
+
+_LONGEST_STEM = 200  # Bytes, of the 255 that a file's name may have.
+_DRAFT_NAME = re.compile(r"[0-9a-f]{16}")
+_ATTEMPTS = 100
+_PATIENCE = 2.0  # Seconds that a signal handler waits for a thread that is creating a draft.
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
+
+# These take no lock, since a signal handler can interrupt its holder.
+_unfinished: set[str] = set()
+_creating: set[int] = set()
+_exiting = False
+
+
+class Draft:
+    """An output in the making. Write through `file`, or by offset through `disk`."""
+
+    def __init__(self, disk: DurableFile, folder: str) -> None:
+        self.disk, self.folder = disk, folder
+        self._file: io.BufferedRandom | None = None
+
+    @property
+    def file(self) -> io.BufferedRandom:
+        if self._file is None:
+            self._file = io.BufferedRandom(_NamedFile(self.disk))
+        return self._file
+
+    def close_file(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+class _NamedFile(io.FileIO):
+    """A handle that its user may close, and whose errors name the output."""
+
+    def __init__(self, disk: DurableFile) -> None:
+        super().__init__(disk.raw.fileno(), "r+", closefd=False)
+        self._output = disk.name
+
+    def write(self, data: Any) -> int:
+        with error_context(self._output):
+            return super().write(data)
+
+
+@contextmanager
+def replacing(path: str, *, force: bool) -> Iterator[Draft]:
+    """A draft that becomes `path` if the block ends without an exception."""
+    with error_context(path):
+        target = final_path(path)
+        old = status_of(target)
+        if old and not stat.S_ISREG(old.st_mode):
+            raise InputError("the output is not a regular file")
+        if old and not force:
+            raise already_exists(path)
+    name = os.path.join(_draft_folder(target), os.urandom(8).hex())
+    draft = None
+    try:
+        with error_context(path):
+            draft = Draft(DurableFile(_create(name), path), os.path.dirname(target) or ".")
+            _hold(draft.disk.raw.fileno(), old)
+        yield draft
+        with error_context(path):
+            draft.close_file()
+            draft.disk.sync()
+            _publish(name, target, force=force)
+    finally:
+        if draft:
+            with suppress(OSError, PrecondError):
+                draft.close_file()
+            with suppress(OSError):
+                draft.disk.close()  # First, or NFS would keep a hidden copy in the folder.
+        _remove(name)
+        _unfinished.discard(name)
+
+
+def _draft_folder(target: str) -> str:
+    folder, name = os.path.split(target)
+    if len(encoded := os.fsencode(name)) > _LONGEST_STEM:
+        import hashlib
+
+        name = hashlib.sha256(encoded).hexdigest()
+    return os.path.join(folder, f".{name}.partial")
+
+
+def _create(name: str) -> int:
+    thread, folder = threading.get_ident(), os.path.dirname(name)
+    _creating.add(thread)
+    try:
+        if _exiting:
+            raise ResourceError("the process is exiting")
+        _unfinished.add(name)
+        for _ in range(_ATTEMPTS):
+            try:
+                os.mkdir(folder)
+            except FileExistsError:
+                _remove_dead_drafts(folder)
+            with suppress(FileNotFoundError):  # A racing job has just tidied the folder away.
+                return os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        raise InputError(f"cannot create a temporary file in {folder}")
+    finally:
+        _creating.discard(thread)
+
+
+def _hold(descriptor: int, old: os.stat_result | None) -> None:
+    """Lock the draft and give it the old file's permissions, where the file system has them."""
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if old:
+        with suppress(OSError):
+            os.fchown(descriptor, -1, old.st_gid)
+        with suppress(OSError):
+            os.fchmod(descriptor, old.st_mode & 0o777)
+
+
+def _publish(name: str, target: str, *, force: bool) -> None:
+    try:
+        if force:
+            os.replace(name, target)
+        else:
+            _publish_if_absent(name, target)
+    except FileExistsError:
+        cause = "the output appeared while this job was running"
+        raise InputError(cause, hint="pass --force to replace it") from None
+    except FileNotFoundError:
+        cause = "the temporary file was removed, perhaps by another job with the same output"
+        raise InputError(cause) from None
+
+
+def _publish_if_absent(name: str, target: str) -> None:
+    try:
+        os.link(name, target)  # Unlike a rename, this refuses to replace.
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        if os.path.lexists(target):
+            raise FileExistsError from None
+        os.rename(name, target)
+
+
+def _remove(name: str) -> None:
+    with suppress(OSError):
+        os.unlink(name)
+    with suppress(OSError):  # It stays if another job's draft is in it.
+        os.rmdir(os.path.dirname(name))
+
+
+def _remove_dead_drafts(folder: str) -> None:
+    """Without locks, every other job's draft counts as dead. A live one then fails, cleanly."""
+    with suppress(OSError):
+        for entry in os.listdir(folder):
+            name = os.path.join(folder, entry)
+            if _DRAFT_NAME.fullmatch(entry) and name not in _unfinished and not _is_locked(name):
+                with suppress(OSError):
+                    os.unlink(name)
+
+
+def _is_locked(name: str) -> bool:
+    try:
+        with open(name, "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def remove_litter(path: str) -> None:
+    """Remove what killed jobs left of this output. `replacing` does so by itself."""
+    folder = _draft_folder(final_path(path))
+    _remove_dead_drafts(folder)
+    with suppress(OSError):
+        os.rmdir(folder)
+
+
+def discard_unfinished() -> None:
+    """Remove this process's drafts and allow no more. For use just before it exits."""
+    global _exiting
+    _exiting = True
+    deadline = time.monotonic() + _PATIENCE
+    while _creating - {threading.get_ident()} and time.monotonic() < deadline:
+        time.sleep(0.001)
+    for name in _unfinished.copy():
+        _remove(name)
+
+
+exit_hooks.append(discard_unfinished)

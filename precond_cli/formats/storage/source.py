@@ -1,0 +1,180 @@
+"""An input's bytes: a file or a pipe, with a cursor for reading headers."""
+
+import io
+import os
+import re
+import select
+import stat
+
+from precond_cli.errors import InputError
+from precond_cli.formats.storage.files import (
+    PIECE,
+    File,
+    Readable,
+    cut_short,
+    scratch_file,
+    widen_pipe,
+)
+
+_READ_AHEAD = 4096
+
+
+class Source:
+    """Headers are read at the cursor. Values are read from `data`, by offset."""
+
+    data: Readable
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.position = 0
+        self._ahead = bytearray()  # The bytes from the cursor on that have been read already.
+
+    def _fetch(self, count: int) -> bytes:
+        """Up to `count` bytes that follow those read ahead; none at the end."""
+        raise NotImplementedError
+
+    def advance_to(self, position: int) -> None:
+        """Move the cursor forward, past data that must exist."""
+        raise NotImplementedError
+
+    def require(self, count: int) -> None:
+        """Refuse a header that claims more than is left, where that can be known."""
+
+    def whole_file(self) -> "FileSource":
+        """The same input with random access. Call it before moving the cursor."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _read_ahead(self, count: int = 0) -> bool:
+        more = self._fetch(min(max(count, _READ_AHEAD, len(self._ahead)), PIECE))
+        self._ahead += more
+        return bool(more)
+
+    def _drop(self, count: int) -> None:
+        del self._ahead[:count]
+        self.position += count
+
+    def peek(self, count: int) -> bytes:
+        """The next `count` bytes, or fewer at the end."""
+        while len(self._ahead) < count and self._read_ahead(count - len(self._ahead)):
+            pass
+        return bytes(self._ahead[:count])
+
+    def read(self, count: int) -> bytes:
+        self.require(count)
+        data = self.peek(count)
+        if len(data) < count:
+            raise cut_short()
+        self._drop(count)
+        return data
+
+    def match(self, pattern: re.Pattern[bytes], limit: int) -> re.Match[bytes] | None:
+        """Match at the cursor, without waiting for a pipe to give more than it takes."""
+        while not (found := pattern.match(bytes(self._ahead[:limit]))):
+            if len(self._ahead) >= limit or not self._read_ahead():
+                return None
+        return found
+
+    def read_through(self, delimiter: bytes) -> bytes | None:
+        """Everything before the next `delimiter`, which is one byte and is dropped."""
+        searched = 0
+        while (end := self._ahead.find(delimiter, searched)) < 0:
+            searched = len(self._ahead)
+            if not self._read_ahead():
+                return None
+        return self.read(end + 1)[:-1]
+
+
+class FileSource(Source):
+    data: File
+
+    def __init__(self, path: str, file: File, *, reachable_by_path: bool) -> None:
+        super().__init__(path)
+        self.data, self.size = file, file.size
+        self.reachable_by_path = reachable_by_path
+
+    def read_range(self, offset: int, count: int) -> bytes:
+        return os.pread(self.data.raw.fileno(), count, offset)
+
+    def _fetch(self, count: int) -> bytes:
+        offset = self.position + len(self._ahead)
+        return self.read_range(offset, count) if offset < self.size else b""
+
+    def require(self, count: int) -> None:
+        if count > (left := self.size - self.position):
+            raise InputError(f"truncated: a header promises {count:,} bytes, and {left:,} follow")
+
+    def advance_to(self, position: int) -> None:
+        self.require(position - self.position)
+        self._drop(position - self.position)
+
+    def whole_file(self) -> "FileSource":
+        return self
+
+    def close(self) -> None:
+        self.data.close()
+
+
+class PipeSource(Source):
+    seekable = False
+
+    def __init__(self, path: str, descriptor: int) -> None:
+        super().__init__(path)
+        self._pipe = io.FileIO(descriptor)
+        widen_pipe(descriptor)
+
+    @property
+    def data(self) -> Readable:  # type: ignore[override]
+        return self
+
+    def _receive(self, buffer: memoryview) -> int:
+        while (count := self._pipe.readinto(buffer[: 64 * PIECE])) is None:
+            select.select([self._pipe], [], [])  # Some parents hand down non-blocking pipes.
+        return count
+
+    def _fetch(self, count: int) -> bytes:
+        buffer = memoryview(bytearray(count))
+        return bytes(buffer[: self._receive(buffer)])
+
+    def advance_to(self, position: int) -> None:
+        if position < self.position:
+            raise RuntimeError(f"{self.path} is a pipe, and must be read in order")
+        while self.position < position:
+            self.read(min(position - self.position, PIECE))
+
+    def read_at(self, buffer: memoryview, offset: int) -> None:
+        self.advance_to(offset)
+        filled = min(len(buffer), len(self._ahead))
+        buffer[:filled] = self.read(filled)
+        while filled < len(buffer):
+            if not (count := self._receive(buffer[filled:])):
+                raise cut_short()
+            filled += count
+            self.position += count
+
+    def whole_file(self) -> FileSource:
+        file = scratch_file()
+        while self._ahead or self._read_ahead(PIECE):
+            file.write_at(self._ahead, self.position)
+            self._drop(len(self._ahead))
+        return FileSource(self.path, file, reachable_by_path=False)
+
+    def close(self) -> None:
+        self._pipe.close()
+
+
+def open_source(path: str) -> Source:
+    descriptor = os.dup(0) if path == "-" else os.open(path, os.O_RDONLY)
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISDIR(mode):
+        os.close(descriptor)
+        raise InputError("is a directory", hint="name the files in it, such as DIR/*.npy")
+    if stat.S_ISREG(mode) and (path != "-" or os.lseek(descriptor, 0, os.SEEK_CUR) == 0):
+        named = path not in ("-", "/dev/stdin") and not path.startswith("/dev/fd/")
+        return FileSource(path, File(descriptor, path), reachable_by_path=named)
+    if os.isatty(descriptor):
+        os.close(descriptor)
+        raise InputError("is a terminal", hint="pipe an array in, or name a file")
+    return PipeSource(path, descriptor)

@@ -1,0 +1,111 @@
+"""What an output's path stands for, and whether it may be written."""
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+
+from precond_cli.errors import InputError, error_context
+
+_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d+)")
+_STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
+_MOST_LINKS = 40
+
+
+def inherited_descriptor(path: str) -> int | None:
+    """The open descriptor that a path such as `-`, /dev/stdout or /dev/fd/63 stands for."""
+    if path == "-":
+        return 1
+    for _ in range(_MOST_LINKS):
+        if (absolute := os.path.abspath(path)) in _STANDARD:
+            return _STANDARD[absolute]
+        if found := _DESCRIPTOR.fullmatch(absolute):
+            return int(found[1])
+        if not os.path.islink(path):
+            break
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
+    return None
+
+
+def is_stdout(path: str) -> bool:
+    return inherited_descriptor(path) == 1
+
+
+def status_of(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def is_stream(path: str) -> bool:
+    """Whether the path is written to, and never replaced: a pipe, a device or a descriptor."""
+    if inherited_descriptor(path) is not None:
+        return True
+    with error_context(path):
+        status = status_of(path)
+    return status is not None and not stat.S_ISREG(status.st_mode) and not os.path.isdir(path)
+
+
+def final_path(path: str) -> str:
+    """A link stays, and what it leads to is replaced."""
+    return os.path.realpath(path) if os.path.islink(path) else path
+
+
+def already_exists(path: str) -> InputError:
+    return InputError("the output already exists", where=path, hint="pass --force to replace it")
+
+
+def refuse_terminal(descriptor: int) -> None:
+    if os.isatty(descriptor):
+        hint = "redirect it, pipe it, or name a file with -o"
+        raise InputError("binary output is never written to a terminal", hint=hint)
+
+
+class InputFiles:
+    """The inputs by identity, so that no spelling or link hides one. Build it once per run."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self._paths: dict[tuple[int, int], str] = {}
+        self.update(paths)
+
+    def update(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            try:
+                status = os.fstat(0) if path == "-" else os.stat(path)
+            except OSError:
+                continue  # Reading it will say what is wrong.
+            if stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode):
+                self._paths.setdefault((status.st_dev, status.st_ino), path)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths.values())
+
+    def refuse(self, status: os.stat_result) -> None:
+        if path := self._paths.get((status.st_dev, status.st_ino)):
+            what = "standard input" if path == "-" else f"the input {path}"
+            raise InputError(f"the output would overwrite {what}", hint="choose another output")
+
+
+def check_target(path: str, *, force: bool, inputs: Iterable[str]) -> None:
+    """Refuse an output that cannot or must not be written. For many, pass one `InputFiles`."""
+    with error_context(path):
+        descriptor = inherited_descriptor(path)
+        status = status_of(path) if descriptor is None else os.fstat(descriptor)
+        if status:
+            (inputs if isinstance(inputs, InputFiles) else InputFiles(inputs)).refuse(status)
+        if descriptor is not None:
+            refuse_terminal(descriptor)
+        elif path.endswith("/") or (status and stat.S_ISDIR(status.st_mode)):
+            raise InputError("the output is a directory", hint="name a file, or use --out-dir")
+        elif status is None or stat.S_ISREG(status.st_mode):
+            if status and not force:
+                raise already_exists(path)
+            _check_folder(os.path.dirname(final_path(path)) or ".")
+
+
+def _check_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        raise InputError(f"the folder {folder} does not exist")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"the folder {folder} is not writable")

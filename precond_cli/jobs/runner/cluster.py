@@ -1,0 +1,106 @@
+"""The same tasks on a Dask cluster that shares our storage. Dask does all the scheduling."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from precond_cli.errors import InputError, PrecondError, ResourceError, install_hint
+from precond_cli.fisher.settings import Settings
+from precond_cli.formats.inputs import split_address
+from precond_cli.formats.outputs import is_stream
+from precond_cli.jobs.precondition import Task
+from precond_cli.jobs.runner.batch import Event, TaskResult, attempt
+from precond_cli.jobs.runner.engine import SHARE_OF_ALLOCATION, Engine
+from precond_cli.jobs.runner.masks import Mask
+from precond_cli.jobs.runner.plan import Resources
+from precond_cli.jobs.summary import Summary
+
+
+def run_on_cluster(
+    address: str,
+    tasks: list[Task],
+    settings: Settings,
+    resources: Resources,
+    emit: Callable[[Event], None],
+) -> None:
+    try:
+        import distributed
+    except ImportError as error:
+        hint = install_hint("cluster")
+        raise ResourceError("--scheduler needs Dask", hint=hint) from error
+    dask: Any = distributed
+    travelling = [_with_absolute_paths(task) for task in tasks]
+    mask = settings.mask and _absolute(settings.mask)
+    try:
+        client = dask.Client(address, set_as_default=False)
+    except ValueError as error:
+        raise InputError(f"not a scheduler's address: {error}", where=address) from error
+    except OSError as error:
+        raise ResourceError("no Dask scheduler answers", where=address) from error
+    with client:
+        work = partial(_on_worker, settings=settings, mask_address=mask, resources=resources)
+        futures = client.map(work, travelling, key="precondition", pure=False)
+        for task, future in zip(tasks, futures, strict=True):
+            for event in _events(dask, task, future):
+                emit(_as_typed(event, task))
+
+
+def _events(dask: Any, task: Task, future: Any) -> list[Event]:
+    from concurrent.futures import CancelledError
+
+    try:
+        events: list[Event] = future.result()
+    except dask.KilledWorker:
+        cause = "every worker that tried this input died, perhaps for lack of memory"
+        return [TaskResult(task, ResourceError(cause, where=task.inputs[0]))]
+    except (CancelledError, OSError) as error:
+        raise ResourceError("the connection to the Dask scheduler was lost") from error
+    return events
+
+
+def _absolute(address: str) -> str:
+    """Workers have their own folders, and cannot reach this process's pipes."""
+    path = split_address(address)[0]
+    if is_stream(path):
+        raise InputError("--scheduler works on files in shared storage, not on pipes", where=path)
+    return os.path.join(os.getcwd(), address)
+
+
+def _with_absolute_paths(task: Task) -> Task:
+    targets = tuple(target._replace(path=_absolute(target.path)) for target in task.targets)
+    # Existing outputs have been dealt with here. A worker may die just after it has published
+    # one, and the retry must then be free to replace it.
+    return Task(tuple(map(_absolute, task.inputs)), targets, force=True)
+
+
+def _as_typed(event: Event, task: Task) -> Event:
+    """Give the names back as the user typed them."""
+    if isinstance(event, TaskResult):
+        return event._replace(task=task)
+    if isinstance(event, Summary):
+        typed = {_absolute(path): path for path, _ in map(split_address, task.inputs)}
+        path = typed.get(event.batching.path, event.batching.path)
+        return replace(event, batching=replace(event.batching, path=path))
+    return event
+
+
+def _on_worker(
+    task: Task, settings: Settings, mask_address: str | None, resources: Resources
+) -> list[Event]:
+    """A worker runs a task per thread, so each task gets one core and its share of memory."""
+    from distributed import get_worker
+
+    worker = get_worker()
+    share = SHARE_OF_ALLOCATION * (worker.memory_manager.memory_limit or 0) / worker.state.nthreads
+    own = Resources(resources.device, resources.threads or 1, resources.max_memory or int(share))
+    events: list[Event] = []
+    try:
+        engine = Engine(own, events.append)
+        mask = Mask.load(mask_address, events.append)
+    except PrecondError as error:
+        return [TaskResult(task, error)]
+    with engine.limiting_blas():
+        attempt(task, settings, mask, engine, events.append)
+    return events

@@ -1,0 +1,84 @@
+"""What a result file records of how it was made, and whether that still holds."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from typing import Any
+
+from precond_cli.errors import InputError, error_context
+from precond_cli.fisher.settings import Settings
+from precond_cli.formats.base import Scalar
+from precond_cli.formats.inputs import split_address
+from precond_cli.formats.results import read_settings
+
+READ_WHOLE_UP_TO = 8 << 20
+_RECORDED_AS = {"lam": "fixed_lambda"}  # `lambda` is the name of a result.
+_TYPES = {"alpha": float, "lam": float, "precision": str, "batch_size": int, "mask": str}
+
+
+def to_record(settings: Settings) -> dict[str, Scalar]:
+    return {
+        _RECORDED_AS.get(name, name): value
+        for name, value in vars(settings).items()
+        if value is not None
+    }
+
+
+def from_record(record: Mapping[str, Scalar]) -> dict[str, Any]:
+    """The arguments of `Settings` that a result file holds."""
+    found = {f.name: record.get(_RECORDED_AS.get(f.name, f.name)) for f in fields(Settings)}
+    for name, value in found.items():
+        if value is not None and not isinstance(value, _TYPES.get(name, bool)):
+            raise InputError(f"the recorded setting {name} has the wrong type: {value!r}")
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def fingerprint(path: str) -> str:
+    """A small file's size and checksum. A large one's size, time and the checksum of its ends."""
+    if path == "-" or not os.path.isfile(path):
+        return "stream"
+    with error_context(path), open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_size <= READ_WHOLE_UP_TO:
+            return f"{status.st_size}-{zlib.crc32(file.read()):08x}"
+        head = file.read(1 << 20)
+        file.seek(-1 << 20, os.SEEK_END)
+        return f"{status.st_size}-{zlib.crc32(head + file.read()):08x}-{status.st_mtime_ns}"
+
+
+class Sources:
+    """Fingerprints, taken before the values are read. An input may move; a linked file may not."""
+
+    def __init__(self, addresses: Iterable[str], mask: str | None) -> None:
+        named = map(split_address, [*addresses, *filter(None, [mask])])
+        self._named = [[name, fingerprint(path)] for path, name in named]
+        self._linked: dict[str, str] = {}
+
+    def add_linked(self, paths: Iterable[str]) -> None:
+        for path in map(os.path.abspath, paths):
+            if path not in self._linked:
+                self._linked[path] = fingerprint(path)
+
+    def __str__(self) -> str:
+        return json.dumps([self._named, self._linked], sort_keys=True)
+
+
+def why_stale(output: str, addresses: Iterable[str], settings: Settings) -> str | None:
+    """None if this existing output is whole, and is what this job would write."""
+    try:
+        record = read_settings(output) or {}
+        _, linked = json.loads(str(record["sources"]))
+        made_with = Settings(**from_record(record))
+    except (InputError, KeyError, TypeError, ValueError):
+        return "it is damaged, or not a result of precond"
+    for name, value in vars(settings).items():
+        if value != getattr(made_with, name) and name != "mask":  # The sources cover the mask.
+            flag = "lambda" if name == "lam" else name.replace("_", "-")
+            return f"it was made with another setting of --{flag}"
+    sources = Sources(addresses, settings.mask)
+    sources.add_linked(linked)
+    if str(sources) != record["sources"] or '"stream"]' in str(sources):
+        return "it was made from another input or mask, or from an earlier state of it"
+    return None

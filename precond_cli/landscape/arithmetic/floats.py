@@ -1,0 +1,94 @@
+"""Programs over NumPy arrays. The axes of a value are (points, data rows)."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precond_cli.landscape.formula.graph import Program
+
+Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+EPSILON = sys.float_info.epsilon
+_CELLS_AT_ONCE = 1 << 15
+
+FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "sin": np.sin,
+    "cos": np.cos,
+    "exp": np.exp,
+    "log": np.log,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "sech": lambda u: 2 * np.exp(-abs(u)) / (1 + np.exp(-2 * abs(u))),
+    "sigmoid": lambda u: np.exp(np.minimum(u, 0)) / (1 + np.exp(-abs(u))),
+    "softplus": lambda u: np.logaddexp(0, u),
+    "atan": np.arctan,
+    "asin": np.arcsin,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "abs": np.abs,
+    "relu": lambda u: np.maximum(u, 0),
+    "step": lambda u: np.heaviside(u, 0.5),
+}
+
+
+def to_float(value: Fraction) -> float:
+    try:
+        return value.numerator / value.denominator
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+class Floats:
+    def __init__(self, columns: Sequence[Array]) -> None:
+        self._columns = columns
+
+    def constant(self, value: Fraction) -> Any:
+        return to_float(value)
+
+    def column(self, index: int) -> Any:
+        return self._columns[index]
+
+    def add(self, a: Any, b: Any) -> Any:
+        return a + b
+
+    def multiply(self, a: Any, b: Any) -> Any:
+        return a * b
+
+    def pi(self) -> Any:
+        return math.pi
+
+    def power(self, a: Any, exponent: Fraction) -> Any:
+        return np.square(a) if exponent == 2 else np.power(a, to_float(exponent))
+
+    def apply(self, function: str, a: Any) -> Any:
+        return FUNCTIONS[function](a)
+
+    def mean(self, a: Any) -> Any:
+        return a.mean(axis=-1, keepdims=True)
+
+
+def row_count(columns: Sequence[Array]) -> int:
+    return len(columns[0]) if columns else 1
+
+
+def batches(points: int, cells_each: int) -> Iterator[slice]:
+    """Runs of points small enough to stay in the cache."""
+    length = max(1, _CELLS_AT_ONCE // cells_each)
+    return (slice(start, start + length) for start in range(0, points, length))
+
+
+def evaluate(program: Program, points: Array, columns: Sequence[Array] = ()) -> Array:
+    """The outputs at each point: (points, variables) to (points, outputs). NaN where undefined."""
+    result = np.empty((len(points), len(program.outputs)))
+    algebra = Floats(columns)
+    with np.errstate(all="ignore"):
+        for part in batches(len(points), row_count(columns)):
+            values = program.run(algebra, list(points[part].T[:, :, None]))
+            for i in program.distinct:
+                result[part, i : i + 1] = values[i]
+    return result.take(program.sources, axis=1)

@@ -1,0 +1,1 @@
+"""What kind a critical point is."""

@@ -1,0 +1,187 @@
+"""The verdict on one point of a formula, in high precision."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.precise import (
+    Elimination,
+    Matrix,
+    Undefined,
+    Vector,
+    compute,
+    exact,
+    floats,
+    mp,
+)
+from precond_cli.landscape.budget import Budget
+from precond_cli.landscape.classify.fallbacks import Cubes, evident_extremum
+from precond_cli.landscape.classify.higher_order import Path, higher_order
+from precond_cli.landscape.formula.graph import Program
+from precond_cli.landscape.losses.loss import FormulaLoss
+from precond_cli.landscape.point import (
+    ESCAPE_STEPS,
+    KINK,
+    NOT_CRITICAL,
+    Basis,
+    Classification,
+    Escape,
+    Kind,
+    Point,
+    along_continuum,
+    by_shape,
+    extremum,
+    numbers,
+    second_order,
+    unit,
+)
+from precond_cli.landscape.search.polish import Polisher
+
+_RADII = (1e-3, 1e-9)
+_CUBE_SECONDS = 4.0
+
+
+def classify(loss: FormulaLoss, x: Vector, budget: Budget) -> Point:
+    """Raises Undefined where the loss has no value."""
+    at = numbers(x)
+    value = float(compute(loss.value_program, x, loss.columns)[0])
+    guards = compute(Program(loss.graph, [guard.node for guard in loss.guards]), x, loss.columns)
+    if not all(np.array(guard, dtype=object).all() for guard in guards):
+        shape = {1: ", at a lowest point", -1: ", at a highest point", 0: ""}[
+            evident_extremum(loss, x)
+        ]
+        return Point(at, value, *KINK._replace(reason=KINK.reason + shape))
+    gradient, hessian = Polisher(loss.slopes, budget).linearize(x)
+    curved = sorted(Elimination(hessian).columns)
+    eigenvalues, steepest = _spectrum(hessian, len(curved))
+    point = Point(
+        at,
+        value,
+        *NOT_CRITICAL,
+        gradient=numbers(gradient),
+        eigenvalues=numbers(eigenvalues),
+        degenerate=len(curved) < len(x),
+        hessian=floats(hessian),
+    )
+    if any(gradient):
+        return point
+    positive, negative = sum(v > 0 for v in eigenvalues), sum(v < 0 for v in eigenvalues)
+    continuum = Polisher(loss.stationary, budget).dimension(x, len(x)) if point.degenerate else 0
+    verdict, way_out = second_order(positive, negative, len(x)), None
+    if verdict is None and continuum == len(x) - len(curved):
+        verdict = along_continuum(positive, negative)
+    if verdict is None:
+        sign = bool(positive) - bool(negative)
+        verdict, way_out = _beyond_second_order(loss, x, hessian, curved, sign, continuum, budget)
+    if verdict.kind is Kind.SADDLE and negative:
+        way_out = _first_drop(loss, x, ((steepest, step) for step in ESCAPE_STEPS))
+    return replace(point, **verdict._asdict(), way_out=way_out, continuum=continuum)
+
+
+def _spectrum(hessian: Matrix, rank: int) -> tuple[list[float], Array]:
+    """The eigenvalues, largest first, and the eigenvector of the smallest."""
+    size = len(hessian)
+    values, vectors = np.linalg.eigh(np.clip(floats(hessian), -1e300, 1e300))
+    magnitudes = np.sort(abs(values))
+    if rank and not 1e-290 < 1e-7 * magnitudes[-1] < min(magnitudes[-rank], 1e290):
+        values, vectors = mp.eigsy(
+            mp.matrix([[mp.make_mpf(v.raw) for v in row] for row in hessian])
+        )
+        vectors = np.array(vectors.tolist(), dtype=float)
+    null = sorted(range(size), key=lambda i: abs(values[i]))[: size - rank]
+    # One that is too small for a float keeps its sign.
+    kept = [math.copysign(max(abs(float(v)), math.ulp(0)), -1 if v < 0 else 1) for v in values]
+    return [0.0 if i in null else kept[i] for i in reversed(range(size))], unit(vectors[:, 0])
+
+
+def _beyond_second_order(
+    loss: FormulaLoss,
+    x: Vector,
+    hessian: Matrix,
+    curved: list[int],
+    sign: int,
+    continuum: int,
+    budget: Budget,
+) -> tuple[Classification, Escape | None]:
+    evident = evident_extremum(loss, x)
+    if not (evident and continuum):
+        found = higher_order(loss, x, hessian, curved, sign, budget)
+        rises, falls = found.rises or sign > 0, bool(found.way_down) or sign < 0
+        where = " in the flat directions" if curved else ""
+        if rises and falls:
+            effect = "take both signs" if found.rises and found.way_down else "oppose the curvature"
+            verdict = Classification(
+                Kind.SADDLE, Basis.HIGHER_ORDER, f"{found.terms}{where} {effect}"
+            )
+            return verdict, found.way_down and _follow(loss, x, found.way_down)
+        if found.definite:
+            reason = f"{found.terms}{where} are {'positive' if rises else 'negative'}"
+            return Classification(extremum(rises - falls), Basis.HIGHER_ORDER, reason), None
+        if not evident:
+            way_out = found.way_down and _follow(loss, x, found.way_down)
+            with budget.portion(_CUBE_SECONDS) as allowance:
+                return _by_cubes(loss, x, rises, falls, way_out, allowance)
+    return by_shape(evident, continuum), None
+
+
+def _by_cubes(
+    loss: FormulaLoss, x: Vector, rises: bool, falls: bool, way_out: Escape | None, budget: Budget
+) -> tuple[Classification, Escape | None]:
+    undecided = Classification(Kind.UNDECIDED, Basis.NUMERICAL, "no test settles it"), None
+    seen = {1: falls, -1: rises}  # By the sign that makes such points the lower ones.
+    try:
+        for sign in [sign for sign, known in seen.items() if not known]:
+            outer, inner = map(Cubes(loss, x, sign, budget).lower_point, _RADII)
+            if inner is None and (outer is not None or budget.exhausted):
+                return undecided
+            seen[sign] = inner is not None
+            if sign > 0:
+                moves = [move for move in (outer, inner) if move is not None]
+                way_out = _first_drop(loss, x, map(_as_step, moves))
+    except Undefined:
+        return undecided
+    if seen[1] and seen[-1]:
+        reason = "a high-precision search close by finds both lower and higher points"
+        return Classification(Kind.SADDLE, Basis.NUMERICAL, reason), way_out
+    reason = f"a high-precision search close by finds no {'higher' if seen[1] else 'lower'} point"
+    return Classification(extremum(seen[-1] - seen[1]), Basis.NUMERICAL, reason), None
+
+
+def _as_step(displacement: Array) -> tuple[Array, float]:
+    length = math.hypot(*displacement)
+    return displacement / length, length
+
+
+def _follow(loss: FormulaLoss, x: Vector, path: Path) -> Escape | None:
+    """Straight along the path's tangent if that goes down; else a chord, to a point on it."""
+    tangent = _as_step(path(1e-30))[0].round(15)
+    if _first_drop(loss, x, [(tangent, 1e-9)]):
+        return _first_drop(loss, x, ((tangent, step) for step in ESCAPE_STEPS))
+
+    def chord(step: float) -> tuple[Array, float]:
+        low, high = -100.0, 0.0
+        for _ in range(60):
+            middle = (low + high) / 2
+            low, high = (middle, high) if math.hypot(*path(2**middle)) < step else (low, middle)
+        return _as_step(path(2**high))[0], step
+
+    return _first_drop(loss, x, map(chord, ESCAPE_STEPS))
+
+
+def _first_drop(
+    loss: FormulaLoss, x: Vector, tries: Iterable[tuple[Array, float]]
+) -> Escape | None:
+    centre = [value.known_to() for value in x]
+    base = compute(loss.value_program, centre, loss.columns)[0]
+    for direction, step in tries:
+        moved = [a + b for a, b in zip(centre, exact(direction * step), strict=True)]
+        try:
+            drop = base - compute(loss.value_program, moved, loss.columns)[0]
+        except Undefined:
+            continue
+        if drop.sign > 0 and math.isfinite(float(drop)):
+            return Escape(numbers(direction), step, float(drop))
+    return None

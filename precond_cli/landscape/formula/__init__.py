@@ -1,0 +1,1 @@
+"""From text to a graph, its derivatives, and simpler forms of it."""

@@ -1,0 +1,1 @@
+"""What has critical points: a formula, or a small network."""

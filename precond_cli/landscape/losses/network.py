@@ -1,0 +1,213 @@
+"""The squared error of a small fully connected network, with exact derivatives.
+
+Layer l has a matrix W of shape (outputs, inputs + 1), with the bias last. A point is all these
+matrices, row by row. With a the layer's inputs and a 1, z = W·a; hidden layers then apply the
+activation. The loss is the mean over the rows of ‖z − y‖² for the last layer's z.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from precond_cli.errors import InputError
+from precond_cli.landscape.arithmetic.floats import Array, batches
+from precond_cli.landscape.losses.loss import ALL_ROWS, Loss, Rows
+
+ACTIVATIONS = ("tanh", "sigmoid", "linear")
+MAX_PARAMETERS = 500
+_SATURATED = 60
+
+
+class LayerSignals(NamedTuple):
+    """A layer's gradient is derivativesᵀ·[inputs, 1] / rows."""
+
+    inputs: Array  # (rows, inputs), without the bias column.
+    derivatives: Array  # (rows, outputs): of each row's own error, by the layer's z.
+
+
+class _Pass(NamedTuple):
+    """Each entry has a leading axis of points."""
+
+    weights: list[Array]
+    inputs: list[Array]  # With the column of ones.
+    slopes: list[tuple[Array, Array]]  # The activation's first two derivatives, by hidden layer.
+    errors: Array
+
+
+def layer_sizes(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}(-[1-9][0-9]{0,8})+", text):
+        hint = "2-8-1 has 2 inputs, 8 hidden units and 1 output"
+        raise InputError(f"{text!r} is not a list of layer sizes", where="--model", hint=hint)
+    sizes = tuple(map(int, text.split("-")))
+    if (count := sum(b * (a + 1) for a, b in pairwise(sizes))) > MAX_PARAMETERS:
+        cause = f"{count:,} parameters are over the limit of {MAX_PARAMETERS}"
+        raise InputError(cause, where="--model")
+    return sizes
+
+
+class Network(Loss):
+    never_negative = True
+
+    def __init__(self, sizes: Sequence[int], activation: str, x: Array, y: Array) -> None:
+        if activation not in ACTIVATIONS:
+            raise InputError(f"the activation must be one of {', '.join(ACTIVATIONS)}")
+        x, y = (a[:, None] if a.ndim == 1 else a for a in (x, y))
+        for name, array, width in (("x", x, sizes[0]), ("y", y, sizes[-1])):
+            if array.shape != (len(x), width):
+                raise InputError(
+                    f"the model needs {name} of shape {(len(x), width)}, not {array.shape}"
+                )
+        activation = activation if len(sizes) > 2 else "linear"
+        self.activation, self.x, self.y, self.rows = activation, x, y, len(x)
+        self.sizes = tuple(sizes)
+        self.shapes = [(outputs, inputs + 1) for inputs, outputs in pairwise(sizes)]
+        self.text = f"mean squared error of a {'-'.join(map(str, sizes))} {activation} network"
+        self.variables = tuple(
+            f"w{layer}_{row}_{column}" if column < columns else f"b{layer}_{row}"
+            for layer, (rows, columns) in enumerate(self.shapes, 1)
+            for row in range(1, rows + 1)
+            for column in range(1, columns + 1)
+        )
+
+    def weights(self, points: Array) -> list[Array]:
+        """Views of each layer's matrix, in a point or in a stack of points."""
+        ends = np.cumsum([rows * columns for rows, columns in self.shapes])
+        parts = np.split(points, ends[:-1], axis=-1)
+        return [
+            a.reshape(*a.shape[:-1], *shape) for a, shape in zip(parts, self.shapes, strict=True)
+        ]
+
+    def _activate(self, z: Array) -> tuple[Array, Array, Array]:
+        if self.activation == "linear":
+            return z, np.ones_like(z), np.zeros_like(z)
+        half = 1 if self.activation == "tanh" else 0.5  # sigmoid(z) = (1 + tanh(z/2))/2
+        # Clipped, or a saturated unit's slope would underflow to zero and fake a critical point.
+        u = np.clip(half * z, -_SATURATED, _SATURATED)
+        t, slope = np.tanh(u), (half / np.cosh(u)) ** 2
+        return t if half == 1 else (1 + t) / 2, slope, -2 * half * t * slope
+
+    def _forward(self, points: Array, rows: Rows = ALL_ROWS) -> _Pass:
+        weights, inputs, slopes = self.weights(points), [], []
+        a = np.broadcast_to(self.x[rows], (len(points), *self.x[rows].shape))
+        for layer, W in enumerate(weights, 1):
+            inputs.append(np.concatenate([a, np.ones((*a.shape[:2], 1))], axis=2))
+            a = inputs[-1] @ W.mT
+            if layer < len(weights):
+                a, slope, bend = self._activate(a)
+                slopes.append((slope, bend))
+        return _Pass(weights, inputs, slopes, a - self.y[rows])
+
+    def _backward(self, forward: _Pass) -> list[Array]:
+        """Each row's error, differentiated by each layer's z."""
+        deltas = [2 * forward.errors]
+        for W, (slope, _) in zip(forward.weights[:0:-1], forward.slopes[::-1], strict=True):
+            deltas.insert(0, deltas[0] @ W[:, :, :-1] * slope)
+        return deltas
+
+    def _gradients(self, forward: _Pass, deltas: list[Array]) -> Array:
+        parts = [
+            (d.mT @ a).reshape(len(d), -1) for d, a in zip(deltas, forward.inputs, strict=True)
+        ]
+        gradients: Array = np.concatenate(parts, axis=1) / deltas[0].shape[1]
+        return gradients
+
+    @np.errstate(all="ignore")
+    def values(self, points: Array) -> Array:
+        result = np.empty(len(points))
+        for part in batches(len(points), self.rows * max(map(max, self.shapes))):
+            result[part] = (self._forward(points[part]).errors ** 2).sum(axis=2).mean(axis=1)
+        return result
+
+    @np.errstate(all="ignore")
+    def value_and_gradient(self, point: Array, rows: Rows = ALL_ROWS) -> tuple[float, Array]:
+        forward = self._forward(point[None], rows)
+        value = float((forward.errors**2).sum(axis=2).mean())
+        return value, self._gradients(forward, self._backward(forward))[0]
+
+    @np.errstate(all="ignore")
+    def signals(self, point: Array, rows: Rows = ALL_ROWS) -> tuple[float, list[LayerSignals]]:
+        """The loss over these rows, and what each layer's preconditioned update is made of."""
+        forward = self._forward(point[None], rows)
+        layers = zip(forward.inputs, self._backward(forward), strict=True)
+        value = float((forward.errors**2).sum(axis=2).mean())
+        return value, [LayerSignals(a[0, :, :-1], delta[0]) for a, delta in layers]
+
+    @property
+    def slopes(self) -> "Network":
+        return self
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        n, units = len(self.variables), sum(rows for rows, _ in self.shapes)
+        return 60 * len(self.shapes), self.rows * units * (n * n // 40 + 3 * n + 20)
+
+    @np.errstate(all="ignore")
+    def linearize(self, points: Array) -> tuple[Array, Array]:
+        """The gradients and the Hessians."""
+        n, widest = len(self.variables), max(map(max, self.shapes))
+        gradients, hessians = np.zeros((len(points), n)), np.zeros((len(points), n, n))
+        for rows in batches(self.rows, 1 + n * widest // 32):
+            count = len(self.x[rows])
+            for part in batches(len(points), 1 + count * n * widest // 4):
+                forward = self._forward(points[part], rows)
+                deltas = self._backward(forward)
+                gradients[part] += self._gradients(forward, deltas) * (count / self.rows)
+                hessians[part] += self._summed_hessians(forward, deltas) / self.rows
+        return gradients, hessians
+
+    def _summed_hessians(self, forward: _Pass, deltas: list[Array]) -> Array:
+        """Each place where two changes multiply adds a term: the square, an activation, W·a."""
+        (count, rows, _), n = forward.errors.shape, len(self.variables)
+        H, start = np.zeros((count, n, n)), 0
+        da = np.zeros((count, rows, self.shapes[0][1] - 1, 0))  # By the earlier layers' weights.
+        for layer, (W, a) in enumerate(zip(forward.weights, forward.inputs, strict=True)):
+            outputs, columns = self.shapes[layer]
+            end = start + outputs * columns
+            dz = np.zeros((count, rows, outputs, end))
+            dz[..., :start] = W[:, None, :, :-1] @ da
+            for unit in range(outputs):
+                first = start + unit * columns
+                dz[:, :, unit, first : first + columns] = a
+            mixed = deltas[layer].mT @ da.reshape(count, rows, (columns - 1) * start)
+            mixed = mixed.reshape(count, outputs, columns - 1, start)
+            mixed = np.pad(mixed, [(0, 0), (0, 0), (0, 1), (0, 0)]).reshape(
+                count, end - start, start
+            )
+            H[:, start:end, :start] += mixed
+            H[:, :start, start:end] += mixed.mT
+            if layer < len(forward.slopes):
+                slope, bend = forward.slopes[layer]
+                curvature = deltas[layer + 1] @ forward.weights[layer + 1][:, :, :-1] * bend
+                da = dz * slope[..., None]
+            else:
+                curvature = np.full(dz.shape[:3], 2.0)
+            flat = dz.reshape(count, -1, end)
+            H[:, :end, :end] += (flat * curvature.reshape(count, -1, 1)).mT @ flat
+            start = end
+        symmetric: Array = (H + H.mT) / 2
+        return symmetric
+
+    def narrowed(self, width: int) -> "Network":
+        """With at most this many units in each hidden layer."""
+        hidden = [min(size, width) for size in self.sizes[1:-1]]
+        return Network([self.sizes[0], *hidden, self.sizes[-1]], self.activation, self.x, self.y)
+
+    def widened(self, narrow: "Network", point: Array, rng: np.random.Generator) -> Array:
+        """The same function as a point of this network. If it was critical, it still is.
+
+        Each further unit copies an old one, and takes a share, maybe negative, of its output.
+        """
+        layers = narrow.weights(point)
+        for i, size in enumerate(self.sizes[1:-1]):
+            old = len(layers[i])
+            source = np.append(np.arange(old), rng.integers(old, size=size - old))
+            shares = rng.uniform(rng.choice([-1.0, 0.2]), 1, size)
+            shares += ((1 - np.bincount(source, shares)) / np.bincount(source))[source]
+            layers[i] = layers[i][source]
+            layers[i + 1] = np.column_stack(
+                [layers[i + 1][:, source] * shares, layers[i + 1][:, -1]]
+            )
+        return np.concatenate([layer.ravel() for layer in layers])

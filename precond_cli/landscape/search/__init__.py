@@ -1,0 +1,1 @@
+"""Finding critical points, and proving that a list of them is complete."""

@@ -1,0 +1,258 @@
+"""The search of a box for a formula's critical points.
+
+Intervals prove what they can. Newton starts from the boxes that they leave, and each of its hits
+is then proven by intervals too, or confirmed in high precision, or dropped.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from precond_cli.landscape.arithmetic.floats import Array, Mask
+from precond_cli.landscape.arithmetic.intervals import Interval, enclose, outward
+from precond_cli.landscape.arithmetic.precise import Undefined, exact, floats
+from precond_cli.landscape.budget import Budget
+from precond_cli.landscape.classify.double import (
+    classify_distinct,
+    classify_proven,
+    classify_rounded,
+)
+from precond_cli.landscape.classify.precise import classify
+from precond_cli.landscape.losses.loss import Equations, FormulaLoss, System
+from precond_cli.landscape.point import Kind, Point
+from precond_cli.landscape.search.continua import Group, groups, kink_systems, spread_out
+from precond_cli.landscape.search.newton import (
+    DOWN,
+    UP,
+    Newton,
+    Repelled,
+    affordable_starts,
+    settle,
+)
+from precond_cli.landscape.search.polish import Polisher
+from precond_cli.landscape.search.prune import Pruner
+from precond_cli.landscape.search.valleys import root_along_valley
+
+_FIRST_SECONDS = 0.06  # Of pruning, before looking for a continuum, which would eat the rest.
+_STARTS = 1000
+_DESCENTS = 60
+_ITERATIONS = 60
+_MAX_HITS = 240
+_MAX_LEVELS = 4
+_MAX_PROOF_CALLS = 3_000_000
+_MAX_BRANCHED = 6  # Variables, for telling branches apart without high precision.
+
+
+class Search:
+    def __init__(self, loss: FormulaLoss, box: Interval, seconds: float, seed: int) -> None:
+        self.loss, self.box, self.budget = loss, box, Budget(seconds)
+        self.rng = np.random.default_rng(seed)
+        self.pruner = Pruner(loss, box)
+        self.units = (box.high - box.low) / 10
+        self.unproven: list[Point] = []
+
+    def run(self) -> tuple[list[Point], bool]:
+        """The points, and whether they are proven to be all."""
+        self._prune(min(_FIRST_SECONDS, self.budget.seconds / 4))
+        if not self.pruner.complete:
+            self._explore(self._extrema())
+        if len(self.pruner.pending.low) and not self.budget.exhausted:
+            for point in self.unproven:
+                self.pruner.abandon_near(np.array(point.at), 0.03)
+            self._prune(self._share_for_pruning() * self.budget.seconds)
+            if not self.pruner.complete:
+                self._explore(np.empty((0, len(self.units))))
+        proven, lost = self._proven_points()
+        if self.pruner.complete:
+            return proven, not lost
+        known = np.array([point.at for point in proven]).reshape(-1, len(self.units))
+        fresh = [p for p in self.unproven if not self._same_place(known, np.array(p.at)).any()]
+        return proven + fresh, False
+
+    def _share_for_pruning(self) -> float:
+        """Little, once no proof is possible. In a plane, a proof comes soon or never."""
+        if self.unproven:
+            return 0.01 if any(point.continuum for point in self.unproven) else 0.15
+        return 0.25 if len(self.units) <= 2 else 0.7
+
+    def _prune(self, seconds: float) -> None:
+        with self.budget.portion(seconds) as allowance:
+            self.pruner.run(allowance)
+
+    def _same_place(self, points: Array, other: Array) -> Mask:
+        same: Mask = (abs(points - other) <= 1e-12 * abs(other).max()).all(axis=1)
+        return same
+
+    def _proven_points(self) -> tuple[list[Point], int]:
+        """With the number of roots left without a verdict, by overflow or for lack of time."""
+        roots = self.pruner.distinct_roots()
+        points: list[Point] = []
+        for x, point in zip(roots.middle, classify_proven(self.loss, roots), strict=True):
+            if point is None and not (points and self.budget.overdrawn):
+                point = self._confirm(self.loss.stationary, x)
+                point = point or classify_rounded(self.loss, x, self.budget)
+            if point and point.representable and point.kind is not Kind.NOT_CRITICAL:
+                points.append(point)
+        return points, len(roots.low) - len(points)
+
+    def _explore(self, extrema: Array) -> None:
+        """Add these hits, and what Newton finds from the boxes that are left."""
+        left = self.pruner.leftover
+        hits = self._unproven_hits(left, extrema)
+        if not self.loss.stationary.affords_precision:
+            known = [point.value or 0 for point in self.unproven]
+            for point in classify_distinct(self.loss, hits, self.budget):
+                if not np.isclose(point.value or 0, known, rtol=1e-9, atol=0).any():
+                    self.unproven.append(point)
+            if len(self.units) <= _MAX_BRANCHED and any(p.continuum for p in self.unproven):
+                self._sort_out(self.loss.stationary, hits)
+            return
+        self._sort_out(self.loss.stationary, hits)
+        for system, touching in kink_systems(self.loss, left):
+            if system.affords_precision and not self.budget.exhausted:
+                jumps = system.unknowns - len(self.units)
+                hits = self._hits(system, left.pick(touching), _STARTS // 10, jumps)
+                self._sort_out(system, hits)
+
+    def _unproven_hits(self, boxes: Interval, extrema: Array) -> Array:
+        """Newton's hits, less those that intervals can now prove or rule out."""
+        system = self.loss.stationary
+        levels = sorted({p.value or 0 for p in self.unproven if p.continuum})[:_MAX_LEVELS]
+        hits = np.concatenate([extrema, self._hits(system, boxes, _STARTS // (4 if levels else 1))])
+        for level in levels:
+            away = self._hits(Repelled(self.loss, level), boxes, _STARTS // len(levels))
+            hits = np.concatenate([away, hits])
+        if self.pruner.calls_per_proof < _MAX_PROOF_CALLS:
+            hits = hits[~self.pruner.prove(Interval(hits, hits))]
+        around = outward(hits - 1e-2 * self.units, hits + 1e-2 * self.units)
+        possible: Mask = enclose(system.residuals, around, self.loss.columns).holds_zero().all(1)
+        return hits[possible]
+
+    def _extrema(self) -> Array:
+        """Hits from going down the loss, and up it, from starts both near the middle and far."""
+        with self.budget.portion(0.4 * self.budget.seconds) as allowance:
+            count = min(_DESCENTS, max(1, affordable_starts(self.loss, allowance) // 2))
+            spread = self.rng.uniform(-1, 1, (count, len(self.units)))
+            starts = self.box.middle + spread * self.box.radius * np.resize([0.3, 1], (count, 1))
+            aims = np.resize([DOWN, DOWN, UP], count)
+            ends = settle(self.loss, starts, aims, self.box, allowance, 200 + 8 * len(self.units))
+        return self._landed(self._newton(self.loss.stationary, 0), ends, _ITERATIONS // 2)
+
+    def _newton(self, system: System, jumps: int) -> Newton:
+        """A kink's system has further unknowns, its jumps."""
+        return Newton(system, np.append(self.units, np.ones(jumps)), self.budget)
+
+    def _hits(self, system: System, boxes: Interval, most: int, jumps: int = 0) -> Array:
+        newton = self._newton(system, jumps)
+        count = min(most, 30 * len(boxes.low), max(4, newton.affordable(_ITERATIONS, share=0.3)))
+        chosen = np.resize(self.rng.permutation(len(boxes.low)), count)
+        starts = self.rng.uniform(*boxes.pick(chosen))
+        # Round starts land on round points, which make the best representatives.
+        grid = 10 ** np.floor(np.log10(self.units) + 0.5)
+        starts[::3] = (starts[::3] / grid).round() * grid
+        starts[0] = 0
+        starts = np.column_stack([np.clip(starts, *self.box), np.full((count, jumps), 0.5)])
+        return self._landed(newton, starts, _ITERATIONS)
+
+    def _landed(self, newton: Newton, starts: Array, iterations: int) -> Array:
+        """The distinct roots in the box that Newton comes close to."""
+        n, landing = len(self.units), newton.solve(starts, reach=1, iterations=iterations)
+        hits = landing.points[landing.close]
+        hits = hits[self._allowed(hits, slack=1e-4) & np.isfinite(self.loss.values(hits[:, :n]))]
+        places = (hits[:, :n] / self.units).round(6) + 0.0
+        distinct: Array = hits[np.sort(np.unique(places, axis=0, return_index=True)[1])]
+        return distinct
+
+    def _allowed(self, points: Array, slack: float) -> Mask:
+        n = len(self.units)
+        allowed: Mask = self.box.holds(points[:, :n], slack)
+        allowed &= Interval(0, 1).holds(points[:, n:], slack)
+        return allowed
+
+    def _sort_out(self, system: Equations, hits: Array) -> None:
+        """Confirm and classify one hit of each group, and keep those that are new."""
+        n, smooth = len(self.units), system is self.loss.stationary
+        newton = self._newton(system, system.unknowns - n)
+        most = max(8, min(_MAX_HITS, newton.affordable(30 * (n + 20), share=0.3)))
+        hits = spread_out(hits, newton.units, most)
+        # Continua found before join in, to claim their branches.
+        before = [p for p in self.unproven if p.continuum and smooth and p.eigenvalues]
+        hits = np.concatenate([np.reshape([p.at for p in before], (-1, system.unknowns)), hits])
+        if not len(hits):
+            return
+        grouped = list(groups(self.loss, newton, hits))
+        claimed = {
+            (group.branch, point.continuum, point.kind)
+            for group in grouped
+            for point in before
+            if self._same_place(group.hits, np.array(point.at)).any()
+        }
+        for group in grouped:
+            if self.budget.overdrawn:
+                return
+            if self.budget.exhausted and self._has_level_of(group):
+                continue
+            point = self._representative(system, group)
+            if point is None and smooth and self.loss.rows and group.dimension:
+                # Rounded data can tilt a continuum by a hair, as with proportional columns.
+                point = next(iter(classify_distinct(self.loss, group.hits[:1], self.budget)), None)
+            if point is None or not self._is_new(point, smooth):
+                continue
+            # Where floats misjudged the dimension, they cannot be trusted to tell branches apart.
+            if group.dimension != point.continuum and self._has_continuum_like(point):
+                continue
+            if not point.continuum or (group.branch, point.continuum, point.kind) not in claimed:
+                claimed.add((group.branch, point.continuum, point.kind))
+                self.unproven.append(point)
+
+    def _representative(self, system: Equations, group: Group) -> Point | None:
+        tries = (self._confirm(system, hit) for hit in group.hits[:3])
+        point = next(filter(None, tries), None)
+        if point and point.continuum > group.dimension > 0 and len(group.hits) > 1:
+            # The roundest hit is often just where the branch crosses a larger one.
+            other = self._confirm(system, group.hits[len(group.hits) // 2])
+            return other if other and other.continuum == group.dimension else point
+        return point
+
+    def _has_level_of(self, group: Group) -> bool:
+        level = self.loss.values(group.hits[:1, : len(self.units)])[0]
+        return bool(np.isclose(level, [point.value or 0 for point in self.unproven]).any())
+
+    def _is_new(self, point: Point, smooth: bool) -> bool:
+        known = np.reshape([other.at for other in self.unproven], (-1, len(self.units)))
+        if self._same_place(known, np.array(point.at)).any():
+            return False
+        if point.kind is not Kind.NOT_DIFFERENTIABLE:
+            return smooth
+        # Kinks have their own systems, and a continuum of them is told by its loss alone.
+        return not smooth and not self._has_continuum_like(point)
+
+    def _has_continuum_like(self, point: Point) -> bool:
+        return any(
+            (other.continuum, other.kind) == (point.continuum, point.kind)
+            and math.isclose(other.value or 0, point.value or 0, rel_tol=1e-12)
+            for other in self.unproven
+            if other.continuum
+        )
+
+    def _confirm(self, system: Equations, hit: Array) -> Point | None:
+        if not system.affords_precision:
+            return None
+        n, polisher = len(self.units), Polisher(system, self.budget)
+        # Floats cannot tell a long, nearly level valley from a continuum, so its root may be far.
+        tries = (polisher.polish(exact(hit), reach * self.units.max()) for reach in (0.1, 10))
+        root = next(filter(None, tries), None)
+        root = root or root_along_valley(polisher, exact(hit), 10 * self.units.max())
+        if root is None or not self._allowed(floats(root)[None], slack=1e-15)[0]:
+            return None
+        for point in self.unproven:
+            if self._same_place(floats(root)[None, :n], np.array(point.at))[0]:
+                return point
+        try:
+            point = classify(self.loss, root[:n], self.budget)
+        except Undefined:
+            return None
+        if point.kind is Kind.NOT_DIFFERENTIABLE:
+            return replace(point, continuum=polisher.dimension(root, n))
+        return point if point.kind is not Kind.NOT_CRITICAL and point.representable else None
