@@ -3,7 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from precond_cli.errors import InputError, NumericalError, PrecondError, ResourceError
+from precond_cli.errors import (
+    InputError,
+    NumericalError,
+    PrecondError,
+    PrecondWarning,
+    ResourceError,
+)
 
 if TYPE_CHECKING:
     from precond_cli.api import precondition, verify
@@ -14,6 +20,7 @@ __all__ = [
     "InputError",
     "NumericalError",
     "PrecondError",
+    "PrecondWarning",
     "ResourceError",
     "critical_points",
     "precondition",

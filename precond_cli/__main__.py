@@ -20,6 +20,7 @@ def _on_signal(number: int, _: FrameType | None) -> None:
 
 def _run() -> int:
     process.start_quickly()
+    process.keep_freed_memory()
     from precond_cli.cli import app
 
     try:

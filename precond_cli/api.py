@@ -4,24 +4,26 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from warnings import warn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.allocation import allotted_threads
-from precond_cli.backends.base import Array, Backend
+from precond_cli.backends.base import Array, Backend, block_length
 from precond_cli.backends.choice import open_gpu
 from precond_cli.backends.cpu import CPU
 from precond_cli.backends.threads import ordered_map
-from precond_cli.errors import InputError
-from precond_cli.fisher.routine import RoutineSolution, is_routine
-from precond_cli.fisher.settings import TRACE_FLOOR, Settings
-from precond_cli.fisher.solver import Solution, solve
+from precond_cli.errors import InputError, NoticeKind, PrecondWarning, error_context, spelled
+from precond_cli.fisher.diagnostics import Notices, warnings_about
+from precond_cli.fisher.masks import flags_for_rows, real_flags
+from precond_cli.fisher.method import Method
+from precond_cli.fisher.solve import solve
 from precond_cli.fisher.stack import Stack
-from precond_cli.fisher.verify.explain import Explanation, explain
-from precond_cli.fisher.verify.judge import Tolerance, judge
+
+if TYPE_CHECKING:
+    from precond_cli.fisher.verify.explain import Explanation
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ class Verification:
     rtol: float
     method: str
     errors: NDArray[Any]
-    explanation: Explanation | None  # Of the worst matrix.
+    explanation: "Explanation | None"  # Of the worst matrix.
 
     def __bool__(self) -> bool:
         return self.passed
@@ -71,53 +73,39 @@ def precondition(
     per_row_lambda: bool = False,
     precision: str = "double",
     eigs: bool = False,
+    mask: Any = None,
 ) -> Preconditioned:
     """Precondition each row of R, a matrix or a stack, by the other rows of its matrix.
 
     λ is `alpha` · trace(RᵀR)/(N·D), with `alpha` 0.1 by default, or else the fixed `lam`.
+    Rows where `mask` is 0 are padding: they do not count, may hold NaN, and their P is 0.
     P is float64 if R is, and otherwise float32. A GPU array gives CuPy arrays on the same device.
     """
-    settings = Settings(alpha, lam, rescale, per_row_lambda, precision, eigs)
+    method = Method(alpha, lam, rescale, per_row_lambda, precision, eigs)
     backend, R = _adopt(R, "R")
     dtype, leading = _result_dtype(R), R.shape[:-2]
-    count = math.prod(leading)
+    count, notices = math.prod(leading), []
     joined: list[Array] = []
+
+    def work(stack: Stack, part: slice) -> tuple[list[Array], Notices]:
+        P, found = solve(stack, method, dtype, may_recur=True)
+        arrays = P, found.gamma, found.beta, found.lam, found.scale, found.eigenvalues
+        return [a for a in arrays if a is not None], warnings_about(
+            stack, found.row_squares, method
+        )
+
     with backend.active():
-        for part, arrays in _in_blocks(backend, R, lambda stack, _: _solve(stack, settings, dtype)):
+        for part, (arrays, more) in _in_blocks(backend, R, _real_rows(mask, R), work):
+            notices += [(part.start + i, notice) for i, notice in more]
             if part == slice(0, count):
                 joined = arrays
                 continue
             joined = joined or [backend.xp.empty((count, *a.shape[1:]), a.dtype) for a in arrays]
             for whole, array in zip(joined, arrays, strict=True):
                 whole[part] = array
-        return Preconditioned(*(a.reshape(leading + a.shape[1:])[()] for a in joined))
-
-
-def _solve(R: Stack, settings: Settings, dtype: np.dtype[Any]) -> list[Array]:
-    """The fields of `Preconditioned` for a block."""
-
-    def fields(solution: Solution) -> list[Array]:
-        P = solution.panel(solution.R.whole, dtype)
-        found = solution.diagnostics(dtype)
-        arrays = P, found.gamma, found.beta, found.lam, found.scale, found.eigenvalues
-        return [array for array in arrays if array is not None]
-
-    def queue(values: Array) -> list[Array]:
-        solution = RoutineSolution(Stack.of(R.backend, values), settings)
-        return [*fields(solution), solution.is_valid]
-
-    if is_routine(R.shape, settings):
-        *arrays, is_valid = R.backend.run_recurring(
-            settings, queue, R.fetch(slice(None), slice(None))
-        )
-        if is_valid:
-            return arrays
-    solution = solve(R, settings)
-    if R.shape[1] == 1:
-        warn("a single row has no others to precondition it, so P is R", stacklevel=2)
-    elif settings.alpha and solution.host_trace.min() < TRACE_FLOOR:
-        warn(f"λ is set from the floor {TRACE_FLOOR:g} on trace(RᵀR)", stacklevel=2)
-    return fields(solution)
+        result = Preconditioned(*(a.reshape(leading + a.shape[1:])[()] for a in joined))
+    _warn_caller(notices, leading)
+    return result
 
 
 def verify(
@@ -130,9 +118,13 @@ def verify(
     per_row_lambda: bool = False,
     rtol: float | None = None,
     method: str = "certified",
+    mask: Any = None,
 ) -> Verification:
     """Check every row of P against the definition. Without P, check what `precondition` gives."""
-    settings = Settings(alpha, lam, rescale, per_row_lambda)
+    from precond_cli.fisher.verify.explain import explain
+    from precond_cli.fisher.verify.judge import Tolerance, judge
+
+    settings = Method(alpha, lam, rescale, per_row_lambda)
     backend, R = _adopt(R, "R")
     dtype = _result_dtype(R)
     if P is not None:
@@ -140,25 +132,29 @@ def verify(
         if P.shape != R.shape:
             raise InputError(f"P has shape {P.shape}, but R has shape {R.shape}")
         with backend.active():
-            P = backend.to_device(P if home is backend else home.to_host(P)).reshape(
-                -1, *R.shape[-2:]
-            )
+            P = backend.to_device(P if home is backend else home.to_host(P))
+            P = P.reshape(-1, *R.shape[-2:])
         dtype = P.dtype
     tolerance = Tolerance(method, rtol, float(np.finfo(dtype).eps) / 2 if dtype.kind == "f" else 0)
 
-    def work(stack: Stack, part: slice) -> tuple[NDArray[Any], NDArray[Any]]:
+    def work(stack: Stack, part: slice) -> tuple[NDArray[Any], NDArray[Any], Notices]:
         given = None if P is None else Stack.of(backend, P[part])
         checks = judge(stack, given, settings, tolerance, own_dtype=dtype)
-        return checks.errors, checks.failed
+        notices = [(part.start + i, notice) for i, notice in checks.warnings]
+        return checks.errors, checks.failed, notices
 
     with backend.active():
-        blocks = [found for _, found in _in_blocks(backend, R, work)]
-        errors, failed = (np.concatenate(arrays) for arrays in zip(*blocks, strict=True))
+        real = _real_rows(mask, R)
+        blocks = [found for _, found in _in_blocks(backend, R, real, work)]
+        errors, failed = (np.concatenate([block[k] for block in blocks]) for k in (0, 1))
         i, row = divmod(int(errors.argmax()), R.shape[-2])
         matrix = tuple(int(at) for at in np.unravel_index(i, R.shape[:-2]))
-        why = None
+        why, rows = None, slice(None) if real is None else np.flatnonzero(real[i])
         if P is not None and failed.any():
-            why = explain(Stack.of(backend, R[matrix][None]), P[i], settings, tolerance.limit)
+            why = explain(
+                Stack.of(backend, R[matrix][None, rows]), P[i, rows], settings, tolerance.limit
+            )
+    _warn_caller([notice for block in blocks for notice in block[2]], R.shape[:-2])
     return Verification(
         passed=not failed.any(),
         max_error=float(errors[i, row]),
@@ -172,7 +168,7 @@ def verify(
     )
 
 
-def _adopt(array: Any, name: str) -> tuple[Backend, Array]:
+def _adopt(array: Any, name: str, min_dims: int = 2) -> tuple[Backend, Array]:
     backend: Backend = CPU
     kind, index = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (1, 0)
     if kind in _DLPACK_CUDA:
@@ -183,9 +179,10 @@ def _adopt(array: Any, name: str) -> tuple[Backend, Array]:
         raise InputError(f"{name} has masked values; leave those rows out")
     else:
         array = np.asarray(array)
-    if not np.can_cast(array.dtype, np.longdouble) or array.ndim < 2 or array.size == 0:
+    if not np.can_cast(array.dtype, np.longdouble) or array.ndim < min_dims or array.size == 0:
         raise InputError(
-            f"{name} must be a real matrix or stack with no empty axis, "
+            f"{name} must be a real {'matrix or stack' if min_dims > 1 else 'array'} "
+            "with no empty axis, "
             f"not {array.dtype} of shape {array.shape}"
         )
     return backend, array
@@ -195,28 +192,51 @@ def _result_dtype(R: Array) -> np.dtype[Any]:
     return np.dtype(np.float64 if R.dtype.kind == "f" and R.itemsize >= 8 else np.float32)
 
 
+def _real_rows(mask: Any, R: Array) -> NDArray[np.bool_] | None:
+    """Of shape (B, N), on the host."""
+    if mask is None:
+        return None
+    home, mask = _adopt(mask, "mask", min_dims=1)
+    with home.active(), error_context("mask"):
+        return flags_for_rows(real_flags(home.to_host(mask)), R.shape[:-1]).reshape(-1, R.shape[-2])
+
+
+def _warn_caller(notices: Notices, leading: tuple[int, ...]) -> None:
+    """One warning for each kind, from the frame that called this module."""
+    by_kind: dict[NoticeKind, Notices] = {}
+    for i, notice in notices:
+        by_kind.setdefault(notice.kind, []).append((i, notice))
+    for kind, ((i, notice), *others) in by_kind.items():
+        place = f" (in {_place(leading, 0, i)}{f' and {len(others):,} more' * bool(others)})"
+        warning = PrecondWarning(spelled(notice.text) + place * bool(leading))
+        warning.kind = kind
+        warn(warning, stacklevel=3)
+
+
 _threads = cache(allotted_threads)
 
 
 def _in_blocks(
-    backend: Backend, R: Array, work: Callable[[Stack, slice], T]
+    backend: Backend, R: Array, real: NDArray[np.bool_] | None, work: Callable[[Stack, slice], T]
 ) -> Iterator[tuple[slice, T]]:
     """Blocks that suit the CPU's caches and threads, or that bound a GPU's temporary memory."""
     leading, (N, D) = R.shape[:-2], R.shape[-2:]
     stack = R.reshape(-1, N, D)
-    length = max(1, (backend.block_bytes if backend is CPU else GPU_BLOCK_BYTES) // (8 * N * D))
+    length = block_length(backend.block_bytes if backend.is_host else GPU_BLOCK_BYTES, N * D)
     parts = [slice(at, min(at + length, len(stack))) for at in range(0, len(stack), length)]
 
     def one(part: slice) -> tuple[slice, T]:
         with backend.active():
-            return part, work(
-                Stack.of(backend, stack[part], locate=partial(_place, leading, part)), part
-            )
+            values, flags = stack[part], None if real is None else real[part]
+            if flags is not None:  # Not a product, because padding may hold NaN.
+                values = backend.xp.where(backend.to_device(flags)[..., None], values, False)
+            locate = partial(_place, leading, part.start)
+            return part, work(Stack.of(backend, values, real=flags, locate=locate), part)
 
-    is_shared = backend is CPU and len(parts) >= max(2, _threads())
+    is_shared = backend.is_host and len(parts) >= max(2, _threads())
     return ordered_map(one, parts, _threads() if is_shared else 0)
 
 
-def _place(leading: tuple[int, ...], part: slice, i: int, *within: int | None) -> str:
-    at = (*np.unravel_index(part.start + i, leading), *within)
+def _place(leading: tuple[int, ...], first: int, i: int, *within: int | None) -> str:
+    at = (*np.unravel_index(first + i, leading), *within)
     return f"R{[int(index) for index in at if index is not None] or ''}"

@@ -1,9 +1,11 @@
-"""The failures that a user can act on, each with its exit code."""
+"""The failures that a user can act on, each with its exit code, and the notices short of one."""
 
 import errno
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import IntEnum
+from enum import IntEnum, StrEnum
+from typing import NamedTuple
 
 _EXHAUSTED = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.EIO}
 
@@ -18,17 +20,47 @@ class ExitCode(IntEnum):
     CLOSED_PIPE = 141
 
 
+def parameter(name: str) -> str:
+    """A parameter's place in a message. Python's callers read its name, and `cli` spells a flag."""
+    return f"\0<{name}>"
+
+
+def spelled(text: str, spell: Callable[[str], str] = str) -> str:
+    return re.sub(r"\0<(\w+)>", lambda match: spell(match[1]), text)
+
+
 class PrecondError(Exception):
     """A cause, with the file or array that it concerns and a hint at the fix."""
 
     exit_code: ExitCode
 
     def __init__(self, cause: str, *, where: str | None = None, hint: str | None = None) -> None:
-        super().__init__(cause)
-        self.cause, self.where, self.hint = cause, where, hint
+        super().__init__(spelled(cause))
+        self._cause, self._where, self._hint = cause, where, hint
+
+    @property
+    def cause(self) -> str:
+        return spelled(self._cause)
+
+    @property
+    def where(self) -> str | None:
+        return self._where and spelled(self._where)
+
+    @property
+    def hint(self) -> str | None:
+        return self.worded(str)[1]
+
+    def place_at(self, where: str | None) -> None:
+        """The innermost place that is known stays."""
+        self._where = self._where or where
+
+    def worded(self, spell: Callable[[str], str]) -> tuple[str, str | None]:
+        """The message and the hint, with each parameter spelt this way."""
+        message = f"{self._where}: {self._cause}" if self._where else self._cause
+        return spelled(message, spell), self._hint and spelled(self._hint, spell)
 
     def __str__(self) -> str:
-        return f"{self.where}: {self.cause}" if self.where else self.cause
+        return self.worded(str)[0]
 
 
 class InputError(PrecondError, ValueError):
@@ -53,6 +85,33 @@ class GpuError(ResourceError):
     """The GPU is missing, unusable or out of memory. The CPU could do the work."""
 
 
+class NoticeKind(StrEnum):
+    ALL_PADDING = "all-padding"
+    ONE_ROW = "one-row"
+    TRACE_FLOOR = "trace-floor"
+    ZERO_ROWS = "zero-rows"
+    DOMINANT_ROWS = "dominant-rows"  # Usual in real networks, so a remark and never a warning.
+    SKIPPED = "skipped"
+    SETTINGS_REPLACED = "settings-replaced"
+    DEVICE = "device"
+
+
+class Notice(NamedTuple):
+    """Something that the user may not expect, though the result is right."""
+
+    kind: NoticeKind
+    text: str
+
+
+Notify = Callable[[Notice], None]
+
+
+class PrecondWarning(UserWarning):
+    """A notice, as the Python API gives it."""
+
+    kind: NoticeKind
+
+
 def install_hint(*extras: str) -> str:
     """How to get any one of these extras."""
     return "in the source folder, run pip install " + " or ".join(f'".[{e}]"' for e in extras)
@@ -64,7 +123,7 @@ def error_context(where: str | None) -> Iterator[None]:
     try:
         yield
     except PrecondError as error:
-        error.where = error.where or where
+        error.place_at(where)
         raise
     except BrokenPipeError:
         raise

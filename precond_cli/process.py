@@ -19,6 +19,15 @@ def leave(code: int) -> NoReturn:
     os._exit(code)
 
 
+def keep_freed_memory() -> None:
+    """Once glibc has freed an allocation this large, it keeps smaller ones for reuse.
+
+    Otherwise each block's arrays go back to the kernel and are faulted in again, which takes as
+    long as the arithmetic.
+    """
+    bytes((32 << 20) - (1 << 16))
+
+
 def start_quickly() -> None:
     """Call this before NumPy is imported."""
     # Imports make no garbage, and searching them for some takes a tenth of a small job's time.

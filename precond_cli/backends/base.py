@@ -1,4 +1,8 @@
-"""The primitives that the algorithm is written over. Matrices come in stacks of three axes."""
+"""The primitives that the algorithm is written over. Matrices come in stacks of three axes.
+
+The algorithm calls four coarse ones: `gram`, `invert`, `apply` and `scale_rows`. The first three
+are written here over finer ones, and a back end may replace them in order to fuse their passes.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -11,11 +15,71 @@ Array: TypeAlias = Any  # A NumPy or a CuPy array.
 T = TypeVar("T")
 
 
+def diagonal(A: Array) -> Array:
+    """A writable view of the diagonals of a stack in C order."""
+    return A.reshape(len(A), -1)[:, :: A.shape[-1] + 1]
+
+
+def block_length(block_bytes: int, values: int) -> int:
+    """How many matrices of this many values fill a block, counted in float64."""
+    return max(1, block_bytes // (8 * values))
+
+
+class Operand:
+    """Matrices on a device in their stored type. `X` is the same in the type of the arithmetic."""
+
+    def __init__(self, backend: "Backend", stored: Array, dtype: DTypeLike, is_wide: bool) -> None:
+        self.stored, self.dtype, self.is_wide = stored, dtype, is_wide
+        self._backend, self._converted = backend, None
+
+    @property
+    def X(self) -> Array:
+        if self._converted is None:
+            self._converted = self.stored = self._backend.convert(self.stored, self.dtype)
+        return self._converted
+
+
 class Backend(ABC):
     name: str  # "cpu" or "cuda:0".
+    is_host: bool
     xp: Any  # NumPy or CuPy.
     leaf_size: int  # The largest matrix that `leaf_inverse_factor` takes.
     block_bytes: int  # How much of a stack to take at once, counted in float64.
+
+    def gram(self, R: Operand) -> Array:
+        """K = RRᵀ if R is wide, else RᵀR. Only the lower triangle can be relied on."""
+        return self.times_own_transpose(R.X if R.is_wide else R.X.mT)
+
+    def invert(self, K: Array, mu: Array) -> tuple[Array, Array]:
+        """S = (μI + K)⁻¹, and the lower triangular W with S = WᵀW. Destroys K."""
+        diagonal(K)[...] += mu
+        W = self.xp.zeros(K.shape, K.dtype)
+        self._inverse_factor(K, W)
+        return self.matmul(W.mT, W, out=K), W
+
+    def _inverse_factor(self, A: Array, W: Array) -> None:
+        """Fill zeroed W with inv(cholesky(A)). Reads A's lower triangle and destroys it."""
+        n = A.shape[-1]
+        if n <= self.leaf_size:
+            self.leaf_inverse_factor(A, W)
+            return
+        half = -(-n // (2 * self.leaf_size)) * self.leaf_size
+        a, b = slice(0, half), slice(half, n)
+        W_aa, A_bb, W_bb = W[:, a, a], A[:, b, b], W[:, b, b]
+        self._inverse_factor(A[:, a, a], W_aa)
+        L = self.matmul(A[:, b, a], W_aa.mT)
+        self.matmul(L, L.mT, out=A_bb, sign=-1, add=True)
+        self._inverse_factor(A_bb, W_bb)
+        self.matmul(W_bb, self.matmul(L, W_aa), out=W[:, b, a], sign=-1)
+
+    def apply(self, S: Array, R: Operand, *, with_sums: bool = True) -> tuple[Array, Array]:
+        """Y = S R if R is wide, else R S, and `row_dots(R, Y)` or None."""
+        Y = self.matmul(S, R.X) if R.is_wide else self.matmul(R.X, S)
+        return Y, self.row_dots(R.X, Y) if with_sums else None
+
+    @abstractmethod
+    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike) -> Array:
+        """Each row of Y times its factor, rounded once to `dtype`."""
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:
@@ -58,7 +122,7 @@ class Backend(ABC):
         """sign · a @ b, stored in `out` or added to it. The operands may be strided views."""
 
     @abstractmethod
-    def gram(self, X: Array) -> Array:
+    def times_own_transpose(self, X: Array) -> Array:
         """X @ X.mT. Only the lower triangle can be relied on."""
 
     @abstractmethod
@@ -77,7 +141,3 @@ class Backend(ABC):
     @abstractmethod
     def row_dots(self, R: Array, Y: Array) -> Array:
         """r·r, r·y and y·y for each row, stacked, in float64."""
-
-    @abstractmethod
-    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike) -> Array:
-        """Each row of Y times its factor, rounded once to `dtype`."""

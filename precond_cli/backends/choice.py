@@ -9,10 +9,9 @@ from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from precond_cli.backends.allocation import allotted_threads
 from precond_cli.backends.base import Backend, T
 from precond_cli.backends.cpu import CPU
-from precond_cli.errors import GpuError, InputError, install_hint
+from precond_cli.errors import GpuError, InputError, Notice, NoticeKind, Notify, install_hint
 
 if TYPE_CHECKING:
     from precond_cli.backends.cuda.gpu import Gpu
@@ -29,12 +28,12 @@ _opening = threading.Lock()
 class Devices:
     """The devices that `--device` allows, over the whole of a run."""
 
-    def __init__(self, request: str, threads: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, request: str, threads: int, notify: Notify) -> None:
         match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", request)
         if not match:
             raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {request!r}")
         self._cpu_flops = CPU_FLOPS_PER_THREAD * threads
-        self._warn = warn
+        self._notify = notify
         self._required = open_gpu(int(match[1] or 0)) if request.startswith("cuda") else None
         self._may_choose_gpu = request == "auto"
         self._seconds_so_far = 0.0
@@ -61,9 +60,9 @@ class Devices:
         self._may_choose_gpu = gpu.double_flops() > self._cpu_flops
         return gpu if self._may_choose_gpu else CPU
 
-    def attempt(self, backend: Backend, work: Callable[[Backend], T]) -> T:
+    def with_cpu_fallback(self, backend: Backend, work: Callable[[Backend], T]) -> T:
         """Do the work on `be`, or on the CPU if `auto` chose a GPU that fails."""
-        if backend is CPU or self._required:
+        if backend.is_host or self._required:
             return work(backend)
         if self._may_choose_gpu:
             try:
@@ -76,12 +75,7 @@ class Devices:
         with _opening:
             was_allowed, self._may_choose_gpu = self._may_choose_gpu, False
         if was_allowed:
-            self._warn(f"using the CPU: {error.cause}")
-
-
-def choose(device: str, *, flops: float, warn: Callable[[str], None]) -> Backend:
-    """The device for a run that is one piece of work."""
-    return Devices(device, allotted_threads(), warn).pick(flops)
+            self._notify(Notice(NoticeKind.DEVICE, f"using the CPU: {error.cause}"))
 
 
 def open_gpu(index: int) -> "Gpu":
@@ -102,7 +96,7 @@ def _driver() -> ctypes.CDLL | None:
 def _open_gpu(index: int) -> "Gpu":
     driver = _driver()
     if not driver:
-        raise GpuError("no NVIDIA driver was found", hint="use --device cpu")
+        raise GpuError("no NVIDIA driver was found")
     if not find_spec("cupy"):
         raise GpuError("CuPy is not installed", hint=install_hint("cuda13", "cuda12"))
     _keep_kernel_cache_usable()

@@ -11,6 +11,7 @@ from precond_cli.backends.base import Array, Backend
 
 class Cpu(Backend):
     name = "cpu"
+    is_host = True
     xp = np
     leaf_size = 16
     block_bytes = 8 << 20
@@ -40,7 +41,7 @@ class Cpu(Backend):
             return (np.add if sign > 0 else np.subtract)(out, a @ b, out=out)
         return np.matmul(a if sign > 0 else -a, b, out=out)
 
-    def gram(self, X: Array) -> Array:
+    def times_own_transpose(self, X: Array) -> Array:
         return X @ X.mT  # NumPy calls syrk when both operands are the same memory.
 
     def leaf_inverse_factor(self, A: Array, W: Array) -> None:
@@ -62,7 +63,3 @@ class Cpu(Backend):
 
 
 CPU = Cpu()
-
-# Once glibc has freed an array this large, it keeps smaller ones for reuse. Otherwise each block's
-# arrays go back to the kernel and are faulted in again, which takes as long as the arithmetic.
-np.empty((32 << 20) - (1 << 16), np.uint8)

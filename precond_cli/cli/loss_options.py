@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from precond_cli.cli.options import METHOD, option
-from precond_cli.cli.reports.report import counted, warn
+from precond_cli.cli.reports.report import counted, notify
 from precond_cli.errors import InputError, error_context
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def load(
     from precond_cli.jobs.losses import LossSource, load_loss
 
     names = None if variables is None else variables.replace(",", " ").split()
-    return load_loss(LossSource(formula, names, data, model, activation), warn)
+    return load_loss(LossSource(formula, names, data, model, activation), notify)
 
 
 def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
@@ -116,7 +116,7 @@ def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
 
     with error_context(flag):
         if re.search(r"\.[a-z]\w*(:|$)", text) and os.path.isfile(split_address(text)[0]):
-            values: list[str | float] = load_point(text, warn).tolist()
+            values: list[str | float] = load_point(text, notify).tolist()
         else:
             values = [*_in_order(_items(text), loss.variables)]
         if len(values) == 1 and isinstance(loss, Network):

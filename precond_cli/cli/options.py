@@ -1,10 +1,13 @@
 """The options that commands share, each declared once."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from precond_cli.errors import InputError
+
+if TYPE_CHECKING:
+    from precond_cli.jobs.runner.plan import Resources
 
 METHOD, READING, OUTPUT, REPORT, RESOURCES = "Method", "Reading", "Output", "Report", "Resources"
 
@@ -84,6 +87,12 @@ Transpose = Annotated[
 
 def argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help, show_default=False)
+
+
+def resources(device: str, threads: int | None, max_memory: str | None) -> "Resources":
+    from precond_cli.jobs.runner.plan import Resources, parse_size
+
+    return Resources(device, threads, parse_size(max_memory))
 
 
 def require_one_stdin(*addresses: str | None) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from precond_cli.backends.base import Array
-from precond_cli.errors import NumericalError
+from precond_cli.errors import NumericalError, parameter
 from precond_cli.fisher.inverse import CholeskyInverse, Inverse
 from precond_cli.fisher.stack import Rows, Stack
 
@@ -77,13 +77,13 @@ def refined_rows(inverse: Inverse, i: int, rows: Rows) -> tuple[Array, Array]:
             one, solves_left = slice(k, k + 1), solves_left - 1
             # A row that swamps the others has to leave the Gram matrix before that is rounded.
             rest = R.without(int(run[k]))
-            own = CholeskyInverse(rest, rest.gram(), mu[one])
+            own = CholeskyInverse(rest, rest.gram(), inverse.trace[i : i + 1], mu[one])
             u[part][one], saved = _refine(own, 0, rest, run[one], 0 * r[one], r[one])
             if solves_left < 0 or not saved.all():
                 raise NumericalError(
                     f"no trustworthy result for {R.locate(0, int(run[k]), None)}: "
                     "the smoothed matrix is too ill-conditioned for float64",
-                    hint="raise --alpha or --lambda",
+                    hint=f"raise {parameter('alpha')} or {parameter('lam')}",
                 )
         ru[part], done = dots(r, u[part])[:, 0], part.stop
     return u, ru

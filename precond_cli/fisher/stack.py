@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.backends.base import Array, Backend
+from precond_cli.backends.base import Array, Backend, Operand
 from precond_cli.backends.threads import ordered_map
 from precond_cli.errors import InputError, NumericalError
 
@@ -16,12 +15,12 @@ T = TypeVar("T")
 Rows = NDArray[np.intp]
 
 
-class Panel(NamedTuple):
+class Panel(Operand):
     """A run of whole rows of a tall matrix, or of whole columns of a wide one."""
 
-    rows: slice
-    cols: slice
-    X: Array
+    def __init__(self, R: "Stack", rows: slice, cols: slice) -> None:
+        super().__init__(R.backend, R.backend.to_device(R.fetch(rows, cols)), R.dtype, R.is_wide)
+        self.rows, self.cols = rows, cols
 
 
 def _position(matrix: int, row: int | None, column: int | None) -> str:
@@ -29,19 +28,32 @@ def _position(matrix: int, row: int | None, column: int | None) -> str:
     return ", ".join(f"{axis} {at}" for axis, at in parts.items() if at is not None)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Stack:
-    """Rows of padding must be zero. They then add nothing to any sum, and only `counts` knows."""
+    """Rows of padding must be zero. They then add nothing to any sum, and only `real` knows."""
 
     backend: Backend
     shape: tuple[int, int, int]
     fetch: Callable[[slice, slice], Array]  # The values in these rows and columns, on any device.
-    counts: NDArray[np.int64] | None = None  # Each matrix's real rows, if there is padding.
+    real: NDArray[np.bool_] | None = None  # (B, N): which rows are not padding, if any are.
     panel_length: int | None = None
     workers: int = 0  # The threads that share the panels.
     spare_bytes: int = 1 << 62  # The memory left for rows that have to be solved again.
     dtype: type[np.floating[Any]] = np.float64
+    label: str | None = None  # The array, where work on several could fail in either.
     locate: Callable[[int, int | None, int | None], str] = field(default=_position)
+    first_row: Callable[[int], int] = field(default=lambda i: 0)  # As notices number matrix i's.
+
+    def __post_init__(self) -> None:
+        count, rows, cols = self.shape
+        self.is_wide, self.is_whole = rows <= cols, self.panel_length is None
+        self.real_rows = np.full(count, rows) if self.real is None else self.real.sum(axis=1)
+        self.lone = (self.real_rows < 2).nonzero()[0]  # The matrices that have no two rows.
+        self._whole: Panel | None = None
+        # The real rows, to broadcast against (B, N). A lone row counts as two, to keep N−1 > 0.
+        self.N: Array = max(rows, 2)
+        if self.real is not None:
+            self.N = self.backend.to_device(np.maximum(self.real_rows, 2.0)[:, None])
 
     @staticmethod
     def of(backend: Backend, R: Array, **more: Any) -> "Stack":
@@ -49,49 +61,36 @@ class Stack:
         return Stack(backend, R.shape, lambda rows, cols: R[:, rows, cols], **more)
 
     @property
-    def is_wide(self) -> bool:
-        return self.shape[1] <= self.shape[2]
-
-    @property
-    def is_whole(self) -> bool:
-        return self.panel_length is None
-
-    @cached_property
-    def real_rows(self) -> NDArray[np.int64]:
-        return np.full(self.shape[0], self.shape[1]) if self.counts is None else self.counts
-
-    @cached_property
-    def N(self) -> Array:
-        """The real rows, to broadcast against (B, N). A lone row counts as two, to keep N−1 > 0."""
-        if self.counts is None:
-            return max(self.shape[1], 2)
-        return self.backend.to_device(np.maximum(self.counts, 2.0)[:, None])
-
-    @cached_property
     def whole(self) -> Panel:
-        return self.panel(slice(0, self.shape[1]), slice(0, self.shape[2]))
-
-    def panel(self, rows: slice, cols: slice) -> Panel:
-        values = self.backend.to_device(self.fetch(rows, cols))
-        return Panel(rows, cols, self.backend.convert(values, self.dtype))
+        self._whole = self._whole or Panel(self, slice(0, self.shape[1]), slice(0, self.shape[2]))
+        return self._whole
 
     def map(self, work: Callable[[Panel], T]) -> Iterator[T]:
         """One pass over the panels, in order."""
         if self.panel_length is None:
             return iter([work(self.whole)])
         _, N, D = self.shape
-        length, step = max(N, D), self.panel_length
+        if self.is_wide:
+            return self._map_parts(D, lambda cols: work(Panel(self, slice(0, N), cols)))
+        return self.map_rows(lambda rows: work(Panel(self, rows, slice(0, D))))
 
-        def load_and_work(start: int) -> T:
-            part = slice(start, min(start + step, length))
-            rows, cols = (slice(0, N), part) if self.is_wide else (part, slice(0, D))
+    def map_rows(self, work: Callable[[slice], T]) -> Iterator[T]:
+        """The same over the panels' rows, for a stack that is whole or tall."""
+        return self._map_parts(self.shape[1], work)
+
+    def _map_parts(self, length: int, work: Callable[[slice], T]) -> Iterator[T]:
+        step = self.panel_length or length
+
+        def on_device(start: int) -> T:
             with self.backend.active():
-                return work(self.panel(rows, cols))
+                return work(slice(start, min(start + step, length)))
 
-        return ordered_map(load_and_work, range(0, length, step), self.workers)
+        return ordered_map(on_device, range(0, length, step), self.workers)
 
-    def __iter__(self) -> Iterator[Panel]:
-        return (self if self.is_whole else replace(self, workers=0)).map(lambda panel: panel)
+    def __iter__(self) -> Iterator[tuple[slice, slice, Array]]:
+        """Each panel's rows, columns and values, in this thread."""
+        alone = self if self.is_whole else replace(self, workers=0)
+        return alone.map(lambda panel: (panel.rows, panel.cols, panel.X))
 
     def sum(self, work: Callable[[Panel], Array]) -> Array:
         terms = self.map(work)
@@ -102,10 +101,14 @@ class Stack:
 
     def gram(self) -> Array:
         """K. Only its lower triangle can be relied on."""
-        return self.sum(lambda panel: self.backend.gram(self.short_side_first(panel.X)))
+        return self.sum(self.backend.gram)
 
-    def short_side_first(self, X: Array) -> Array:
-        return X if self.is_wide else X.mT
+    def row_squares(self) -> Array:
+        """‖r_n‖², of shape (B, N)."""
+        squares, row_dots = self.backend.xp.zeros(self.shape[:2]), self.backend.row_dots
+        for rows, part in self.map(lambda panel: (panel.rows, row_dots(panel.X, panel.X)[0])):
+            squares[:, rows] += part
+        return squares
 
     def matrices(self, chosen: Rows) -> "Stack":
         """Some of the matrices, in float64."""
@@ -119,14 +122,14 @@ class Stack:
             self,
             shape=(len(chosen), *self.shape[1:]),
             fetch=fetch,
-            counts=None if self.counts is None else self.counts[chosen],
+            real=None if self.real is None else self.real[chosen],
             dtype=np.float64,
             locate=lambda i, row, column: self.locate(int(chosen[i]), row, column),
         )
 
-    def require_finite_trace(self, trace: NDArray[Any]) -> None:
+    def require_finite_trace(self, trace: Array) -> None:
         """The trace shows a NaN or an infinity for free, so only then is R searched."""
-        finite = np.isfinite(trace)
+        finite = np.isfinite(self.backend.to_host(trace))
         if not finite.all():
             self.require_finite()
             place = self.locate(int(finite.argmin()), None, None)

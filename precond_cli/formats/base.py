@@ -104,7 +104,7 @@ class ArraySink(ABC):
 
 
 class Output(ABC):
-    """A file of results. Formats that hold only P drop the other fields and the settings."""
+    """A file of results. Unless it is a container, it takes one field a group, and no settings."""
 
     is_container: bool
 

@@ -3,19 +3,18 @@
 import math
 import os
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from fnmatch import fnmatchcase
 
 import numpy as np
 
-from precond_cli.errors import InputError, error_context
-from precond_cli.formats.base import UNNAMED, Contents, Entry, StoredArray, UnusableArray
-from precond_cli.formats.detect import open_contents
+from precond_cli.errors import InputError, Notice, NoticeKind, Notify, error_context
+from precond_cli.formats.base import UNNAMED, Contents, Entry, Scalar, StoredArray, UnusableArray
+from precond_cli.formats.registry import open_contents
 from precond_cli.formats.storage.arrays import Element, RawArray
 from precond_cli.formats.storage.files import PIECE, bytes_of, scratch
 
-Warn = Callable[[str], None]
 _MOST_NAMES_SHOWN = 12
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -38,7 +37,9 @@ def files_named(*addresses: str | None) -> list[str]:
 
 
 @contextmanager
-def open_arrays(address: str, *, min_dims: int = 2, warn: Warn) -> Iterator[Iterator[StoredArray]]:
+def open_arrays(
+    address: str, *, min_dims: int = 2, notify: Notify
+) -> Iterator[Iterator[StoredArray]]:
     """The arrays, one by one. Those that are seekable can be read until the context closes."""
     path, pattern = split_address(address)
     with ExitStack() as cleanup:
@@ -46,7 +47,7 @@ def open_arrays(address: str, *, min_dims: int = 2, warn: Warn) -> Iterator[Iter
             if re.match(r"(ark|scp)(,\w+)*:", path) and not os.path.lexists(path):
                 raise InputError("no such file", hint="name an archive without ark:, or use -")
             contents = open_contents(path, cleanup)
-        arrays = _Selection(path, pattern, contents, min_dims, warn).arrays()
+        arrays = _Selection(path, pattern, contents, min_dims, notify).arrays()
         try:
             yield arrays
         finally:
@@ -55,10 +56,10 @@ def open_arrays(address: str, *, min_dims: int = 2, warn: Warn) -> Iterator[Iter
 
 
 @contextmanager
-def open_array(address: str, *, min_dims: int = 2, warn: Warn) -> Iterator[StoredArray]:
+def open_array(address: str, *, min_dims: int = 2, notify: Notify) -> Iterator[StoredArray]:
     """The only array at the address. It is always seekable."""
     with (
-        open_arrays(address, min_dims=min_dims, warn=warn) as arrays,
+        open_arrays(address, min_dims=min_dims, notify=notify) as arrays,
         spooled(next(arrays)) as first,
     ):
         if others := [array.name for array in arrays]:
@@ -68,6 +69,17 @@ def open_array(address: str, *, min_dims: int = 2, warn: Warn) -> Iterator[Store
                 hint=f"choose one, as in {first.path}:{first.name or UNNAMED}",
             )
         yield first
+
+
+def read_settings(path: str) -> dict[str, Scalar] | None:
+    """A result file's recorded settings and `format_version`, or None for any other array file.
+
+    A pipe is left unread and gives None; its arrays carry the settings. Damage is an error.
+    """
+    if path == "-" or not os.path.isfile(path):
+        return None
+    with error_context(path), ExitStack() as cleanup:
+        return dict(open_contents(path, cleanup).settings) or None
 
 
 @contextmanager
@@ -99,9 +111,9 @@ class _Selection:
     """The arrays of one file that a pattern asks for. Slashes that begin a name don't count."""
 
     def __init__(
-        self, path: str, pattern: str | None, contents: Contents, min_dims: int, warn: Warn
+        self, path: str, pattern: str | None, contents: Contents, min_dims: int, notify: Notify
     ) -> None:
-        self._path, self._contents, self._min_dims, self._warn = path, contents, min_dims, warn
+        self._path, self._contents, self._min_dims, self._notify = path, contents, min_dims, notify
         self._asked, self._pattern = pattern, (pattern or "").strip("/")
         self._passed_over: list[str | None] = []
 
@@ -125,7 +137,8 @@ class _Selection:
             except UnusableArray as reason:
                 raise reason.plain() from None
         if skipped:
-            self._warn(f"{self._path}: skipped {_with_reasons(skipped)}")
+            text = f"{self._path}: skipped {_with_reasons(skipped)}"
+            self._notify(Notice(NoticeKind.SKIPPED, text))
 
     def _chosen(self) -> Iterable[Entry]:
         if not self._pattern:
@@ -169,7 +182,7 @@ class _Selection:
         array.path, array.name, array.settings = self._path, entry.name, self._contents.settings
         array.files = (self._path, *array.files)
         if array.caveat:
-            self._warn(f"{array.label}: {array.caveat}")
+            self._notify(Notice(NoticeKind.SKIPPED, f"{array.label}: {array.caveat}"))
         return array
 
     def _nothing_usable(self, skipped: list[tuple[str | None, UnusableArray]]) -> InputError:

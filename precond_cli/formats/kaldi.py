@@ -9,6 +9,7 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.errors import InputError, error_context
-from precond_cli.formats.base import UNNAMED, Entry, StoredArray
+from precond_cli.formats.base import UNNAMED, Contents, Entry, StoredArray
 from precond_cli.formats.result_file import name_bytes, name_text
 from precond_cli.formats.storage.arrays import Element, MemoryArray, RawArray, element_of
 from precond_cli.formats.storage.files import Writable, cut_short
@@ -44,7 +45,11 @@ def begins(source: Source) -> bool:
     return source.match(_START, _LONGEST_START) is not None
 
 
-def entries(source: Source) -> Iterator[Entry]:
+def contents(source: Source, cleanup: ExitStack) -> Contents:
+    return Contents(_entries(source))
+
+
+def _entries(source: Source) -> Iterator[Entry]:
     is_first = True
     while _skip_space(source):
         start = source.match(_START, _LONGEST_START)
@@ -152,8 +157,8 @@ def _damaged() -> InputError:
 class ArchiveWriter(SequenceWriter):
     """A matrix's key is its name. Those of a stack are NAME-00, NAME-01 and so on."""
 
-    def __init__(self, path: str, target: Writable) -> None:
-        super().__init__(path, target)
+    def __init__(self, path: str, target: Writable, scratch_folder: str | None) -> None:
+        super().__init__(path, target, scratch_folder)
         self._owners: dict[bytes, tuple[str | None, bool]] = {}
 
     def records(self, name: str | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Records:
@@ -184,3 +189,6 @@ class ArchiveWriter(SequenceWriter):
                     where=self.path,
                     hint="choose arrays with FILE:NAME, or write to a .h5 or .npz file",
                 )
+
+
+writer = ArchiveWriter

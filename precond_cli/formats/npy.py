@@ -5,13 +5,14 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from precond_cli.errors import InputError
-from precond_cli.formats.base import Entry, UnusableArray
+from precond_cli.formats.base import Contents, Entry, UnusableArray
 from precond_cli.formats.storage.arrays import TypedArray, element_of, laid_out
 from precond_cli.formats.storage.files import Readable
 from precond_cli.formats.storage.records import Records, SequenceWriter
@@ -80,7 +81,11 @@ def _damaged() -> InputError:
     return InputError("the .npy header is damaged")
 
 
-def entries(source: Source) -> Iterator[Entry]:
+def contents(source: Source, cleanup: ExitStack) -> Contents:
+    return Contents(_entries(source))
+
+
+def _entries(source: Source) -> Iterator[Entry]:
     for index in itertools.count():
         header = read_header(source.read)
         start = source.position
@@ -118,3 +123,6 @@ class NpyWriter(SequenceWriter):
                 hint="write to a .h5 or .npz file, or choose one array with FILE:NAME",
             )
         return record(shape, dtype)
+
+
+writer = NpyWriter

@@ -5,7 +5,7 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import IO, Any, cast
 
@@ -179,26 +179,25 @@ def _key(member: zipfile.ZipInfo) -> str:
     return member.filename.removesuffix(".npy")
 
 
-def _settings(archive: _Archive) -> Mapping[str, Scalar]:
+def _settings(archive: _Archive) -> dict[str, object]:
+    """By their members' keys: the 0-d arrays at the top of a result file that are no fields."""
     top = {_key(member): member for member in archive.members if "/" not in member.filename}
     if SIGNATURE_KEY not in top:
-        top = {}
-    found = {
-        key.removesuffix(SETTING_SUFFIX): archive.scalar(member)
-        for key, member in top.items()
-        if key not in FIELDS
-    }
-    return recorded_settings(found)
+        return {}
+    found = {key: archive.scalar(member) for key, member in top.items() if key not in FIELDS}
+    return {key: value for key, value in found.items() if value is not None}
 
 
-def contents(source: FileSource) -> Contents:
+def contents(source: FileSource, cleanup: ExitStack) -> Contents:
     archive = _Archive(source)
     members = archive.members
     if any(member.filename.rpartition("/")[2] == "data.pkl" for member in members):
         raise refusals.pytorch(source.path)
-    if settings := _settings(archive):
-        members = [each for each in members if "/" in each.filename or _key(each) in FIELDS]
-    return Contents([Entry(_key(each), partial(archive.array, each)) for each in members], settings)
+    scalars = _settings(archive)
+    settings = recorded_settings({k.removesuffix(SETTING_SUFFIX): v for k, v in scalars.items()})
+    entries = [Entry(_key(member), partial(archive.array, member)) for member in members]
+    hidden = {entry.name: entry for entry in entries if settings and entry.name in scalars}
+    return Contents([entry for entry in entries if entry.name not in hidden], settings, hidden.get)
 
 
 class _Member:
@@ -290,3 +289,6 @@ class NpzWriter(Writer):
         self._file.abandon()
         self._end()
         self._zip.close()
+
+
+writer = NpzWriter

@@ -6,20 +6,17 @@ from contextlib import closing, contextmanager
 
 from precond_cli.errors import InputError, error_context
 from precond_cli.formats.base import Output, Writer
-from precond_cli.formats.npy import NpyWriter
+from precond_cli.formats.registry import OUTPUT_FORMATS, module
 from precond_cli.formats.storage.atomic import replacing
-from precond_cli.formats.storage.files import File, Stream, Writable, copy, scratch_file
+from precond_cli.formats.storage.files import Stream, Writable, copy, scratch_file
 from precond_cli.formats.storage.targets import (
     inherited_descriptor,
-    is_stdout,
     is_stream,
     refuse_terminal,
 )
 
-__all__ = ["CONTAINERS", "is_stdout", "is_stream", "open_output", "output_format"]
-
-CONTAINERS = ("h5", "npz")
-_FORMATS = {"npy": "npy", "npz": "npz", "h5": "h5", "hdf5": "h5", "ark": "ark"}
+CONTAINERS = tuple(name for name, format in OUTPUT_FORMATS.items() if format.is_container)
+_FORMATS = {suffix: name for name, format in OUTPUT_FORMATS.items() for suffix in format.suffixes}
 
 
 def output_format(path: str, requested: str | None) -> str:
@@ -49,7 +46,7 @@ def open_output(path: str, format: str, *, force: bool) -> Iterator[Output]:
     stream = _open_stream(path)
     with closing(stream.raw):
         if format not in CONTAINERS:
-            yield from _drive(path, _sequence_writer(path, format, stream))
+            yield from _drive(path, _writer(path, format, stream, None))
             return
         with closing(scratch_file()) as file:
             yield from _drive(path, _writer(path, format, file, None))
@@ -79,21 +76,6 @@ def _open_stream(path: str) -> Stream:
         return Stream(descriptor, path)
 
 
-def _writer(path: str, format: str, file: File, scratch_folder: str | None) -> Writer:
-    if format == "h5":
-        from precond_cli.formats.hdf5.write import Hdf5Writer
-
-        return Hdf5Writer(path, file)
-    if format == "npz":
-        from precond_cli.formats.npz import NpzWriter
-
-        return NpzWriter(path, file, scratch_folder)
-    return _sequence_writer(path, format, file)
-
-
-def _sequence_writer(path: str, format: str, target: Writable) -> Writer:
-    if format == "ark":
-        from precond_cli.formats.kaldi import ArchiveWriter
-
-        return ArchiveWriter(path, target)
-    return NpyWriter(path, target)
+def _writer(path: str, format: str, target: Writable, scratch_folder: str | None) -> Writer:
+    writer: Writer = module(OUTPUT_FORMATS[format].module).writer(path, target, scratch_folder)
+    return writer

@@ -2,13 +2,14 @@
 
 import json
 import math
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from precond_cli.errors import InputError
-from precond_cli.formats.base import Entry, StoredArray, UnusableArray
+from precond_cli.formats.base import Contents, Entry, StoredArray, UnusableArray
 from precond_cli.formats.storage.arrays import RawArray, element_of
 from precond_cli.formats.storage.source import FileSource
 
@@ -19,7 +20,7 @@ _TYPES = {
 }  # fmt: skip
 
 
-def entries(source: FileSource) -> list[Entry]:
+def contents(source: FileSource, cleanup: ExitStack) -> Contents:
     text = source.read(int.from_bytes(source.read(8), "little"))
     try:
         tensors = json.loads(text)
@@ -36,7 +37,7 @@ def entries(source: FileSource) -> list[Entry]:
     source.require(size)
     if source.position + size != source.size:
         raise InputError("more data follows than the safetensors header describes")
-    return [Entry(name, partial(_load, source, tensors[name])) for name in sorted(tensors)]
+    return Contents(Entry(name, partial(_load, source, tensors[name])) for name in sorted(tensors))
 
 
 def _span(tensor: Any) -> tuple[int, int]:

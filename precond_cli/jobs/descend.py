@@ -12,11 +12,11 @@ import numpy as np
 
 from precond_cli.backends.cpu import CPU
 from precond_cli.errors import InputError, error_context
-from precond_cli.fisher.settings import require_positive
+from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.update import layer_update, with_ones
 from precond_cli.formats.outputs import CONTAINERS, open_output, output_format
-from precond_cli.formats.storage.atomic import check_target
+from precond_cli.formats.storage.targets import check_target
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.descent import (
     Descent,
@@ -59,10 +59,10 @@ class Grid:
     best: bool
 
     def __post_init__(self) -> None:
-        positive = {"--alpha": self.alphas, "--batch-size": self.batch_sizes, "--lr": self.rates}
-        for flag, values in positive.items():
+        positive = {"alpha": self.alphas, "batch_size": self.batch_sizes, "lr": self.rates}
+        for name, values in positive.items():
             for value in values:
-                require_positive(flag, value)
+                require_positive(name, value)
         for flag, values in {"--momentum": self.momenta, "--tolerance": [self.tolerance]}.items():
             for value in values:
                 if value is None or not 0 <= value < 1:
@@ -161,10 +161,10 @@ def _slope(loss: Loss, alpha: float | None) -> Slope:
         return loss.value_and_gradient
     if not isinstance(loss, Network):
         raise InputError("--precondition needs --model: it works on a network's layers")
-    return partial(_preconditioned, loss, alpha)
+    return partial(_preconditioned, loss, Method(alpha, rescale=True))
 
 
-def _preconditioned(network: Network, alpha: float, x: Array, rows: Rows) -> tuple[float, Array]:
+def _preconditioned(network: Network, method: Method, x: Array, rows: Rows) -> tuple[float, Array]:
     """Each layer's Δ over the number of rows, so that a rate means what it does for a gradient."""
     value, layers = network.signals(x, rows)
     if not all(abs(signal).max() < _LARGEST_SIGNAL for layer in layers for signal in layer):
@@ -173,7 +173,7 @@ def _preconditioned(network: Network, alpha: float, x: Array, rows: Rows) -> tup
     with CPU.active(), error_context("--precondition"):
         for inputs, derivatives in layers:
             X, G = Stack.of(CPU, with_ones(CPU, inputs[None])), Stack.of(CPU, derivatives[None])
-            deltas.append(layer_update(X, G, alpha, lr=1 / len(inputs)).delta.ravel())
+            deltas.append(layer_update(X, G, method, lr=1 / len(inputs))[0].delta.ravel())
     return value, np.concatenate(deltas)
 
 
@@ -195,7 +195,7 @@ def save(runs: Sequence[Run], path: str, format: str, *, force: bool) -> None:
     with open_output(path, format, force=force) as output:
         for number, run in enumerate(runs, 1):
             group, loss = f"run{number}" if len(runs) > 1 else None, run.loss
-            output.put(group, "path" if output.is_container else "P", run.points)
+            output.put(group, "path", run.points)
             fields = {
                 "step": run.outcome.path.steps,
                 "loss": run.losses,
@@ -205,6 +205,6 @@ def save(runs: Sequence[Run], path: str, format: str, *, force: bool) -> None:
                 "alpha": run.setting.alpha or np.nan,
                 "seed": run.seed,
             }
-            for name, values in fields.items():
+            for name, values in fields.items() if output.is_container else ():
                 output.put(group, name, np.asarray(values))
         output.record_settings({"formula": loss.text, "variables": ",".join(loss.variables)})

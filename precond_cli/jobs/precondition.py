@@ -1,128 +1,99 @@
-"""One task of `precondition`: from its inputs, block by block, to its outputs."""
+"""`precondition`, as an operation of the runner."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Backend
-from precond_cli.fisher.settings import Settings
-from precond_cli.fisher.solver import Diagnostics, solve
-from precond_cli.fisher.stack import Panel
-from precond_cli.formats.outputs import CONTAINERS, open_output
-from precond_cli.formats.storage.atomic import check_target
-from precond_cli.jobs.runner.engine import Engine, WorkItem
-from precond_cli.jobs.runner.masks import Mask
-from precond_cli.jobs.runner.plan import CostModel
-from precond_cli.jobs.runner.provenance import Sources, to_record
-from precond_cli.jobs.runner.writer import Sinks
-from precond_cli.jobs.summary import Summary, summarise
+from precond_cli.fisher.diagnostics import ROWS_NAMED, Diagnostics, largest, notices_about, spread
+from precond_cli.fisher.method import Method
+from precond_cli.fisher.panels import stream
+from precond_cli.fisher.solve import solve, tries_single
+from precond_cli.fisher.stack import Stack
+from precond_cli.formats.base import Scalar
+from precond_cli.jobs.runner.engine import Subject, WorkItem
+from precond_cli.jobs.runner.minibatches import Reading
+from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
+from precond_cli.jobs.runner.plan import CostModel, Panels
+from precond_cli.jobs.runner.provenance import to_record
+from precond_cli.jobs.runner.writer import Field, Per
 
-COST_MODEL = CostModel(per_value=16, grams=4, columns=12)
 
+class Summary(NamedTuple):
+    """For the B minibatches of a block. Spreads are (B, 3): the least, median and greatest."""
 
-class Target(NamedTuple):
-    path: str
-    format: str
-    holds_P: bool = True
+    rows: NDArray[Any]
+    lam: NDArray[Any]
+    scale: NDArray[Any]
+    gamma: NDArray[Any]
+    beta: NDArray[Any]
+    row_lambda: NDArray[Any] | None  # A spread, if each row has its own λ.
+    top_rows: list[tuple[float, int, int]]  # The block's largest: (β, minibatch, row).
+    eigenvalues: NDArray[Any] | None
 
 
 @dataclass(frozen=True)
-class Task:
-    inputs: tuple[str, ...]
-    targets: tuple[Target, ...] = ()
-    force: bool = False
+class Precondition(Operation[Summary]):
+    method: Method
+    reading: Reading
 
+    def cost(self, subject: Subject) -> CostModel:
+        batching = subject.batchings[0]
+        # Single precision has to be checked before anything is written, so it needs R whole.
+        is_single = tries_single(self.method, max(batching.batch, batching.cols))
+        panels = Panels.IF_NEEDED if is_single else Panels.IF_FASTER
+        decomposes = self.method.decomposes
+        return CostModel(per_value=16, grams=4, columns=12, decomposes=decomposes, panels=panels)
 
-class _Result(NamedTuple):
-    P: NDArray[Any] | None  # None if it has been written already, or is not wanted.
-    found: Diagnostics
-    summary: Summary
-
-
-_Solved = tuple[NDArray[Any] | None, Diagnostics, str]  # P, the diagnostics and the device.
-
-
-def run_task(
-    task: Task,
-    settings: Settings,
-    mask: Mask | None,
-    engine: Engine,
-    report: Callable[[Summary], None],
-) -> None:
-    """The outputs appear only if all goes well."""
-    is_recorded = any(target.format in CONTAINERS for target in task.targets)
-    sources = Sources(task.inputs, mask.address if mask else None) if is_recorded else None
-
-    def note_linked(files: tuple[str, ...]) -> None:
-        for target in task.targets:
-            check_target(target.path, force=True, inputs=files)
-        if sources:
-            sources.add_linked(files)
-
-    def work(piece: WorkItem) -> _Result | None:
-        if piece.in_panels:
-            return None  # Its P is written as it is made, so it waits for the sinks.
-        return _finish(piece, *engine.compute(piece, partial(_solve_whole, piece, wants_P)))
-
-    def run(address: str, cleanup: ExitStack) -> None:
-        pieces = engine.pieces_of(address, settings, mask, COST_MODEL, cleanup, note_linked)
-        for piece, result in engine.map(work, pieces, cleanup):
-            if piece.block.first == 0:
-                sinks = Sinks(outputs, piece)
-            if result is None:
-                solved = engine.compute(piece, partial(_solve_in_panels, piece, sinks))
-                result = _finish(piece, *solved)
-            sinks.write(piece, result.P, result.found)
-            report(result.summary)
-
-    wants_P = any(target.holds_P for target in task.targets)
-    with ExitStack() as drafts:
-        outputs = [
-            (drafts.enter_context(open_output(path, format, force=task.force)), holds_P)
-            for path, format, holds_P in task.targets
+    def fields(self, subject: Subject) -> list[Field]:
+        batching, method = subject.batchings[0], self.method
+        short = min(batching.batch, batching.cols)
+        return [
+            Field("P", Per.VALUE, batching.result_dtype, is_primary=True),
+            Field("gamma", Per.ROW),
+            Field("beta", Per.ROW),
+            Field("lambda", Per.ROW if method.per_row_lambda else Per.MATRIX),
+            Field("scale", Per.MATRIX),
+            *[Field("eigenvalues", Per.MATRIX, entry_shape=(short,))] * method.eigs,
+            *[Field("mask", Per.ROW, np.uint8)] * bool(subject.mask),
         ]
-        for address in task.inputs:
-            with ExitStack() as cleanup:
-                run(address, cleanup)
-        for output, _ in outputs if sources else ():
-            output.record_settings({**to_record(settings), "sources": str(sources)})
+
+    def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Summary]:
+        R, batching = item.stack(backend), item.batching
+        if item.in_panels:
+            P, found = None, stream(R, self.method, batching.result_dtype, write)
+        else:
+            P, found = solve(R, self.method, batching.result_dtype)
+        notices = notices_about(R, found.row_squares, self.method)
+        found = Diagnostics._make(None if a is None else backend.to_host(a) for a in found)
+        values = {"gamma": found.gamma, "beta": found.beta, "lambda": found.lam}
+        values["scale"] = found.scale
+        if found.eigenvalues is not None:  # A short minibatch has fewer.
+            missing = min(batching.batch, batching.cols) - found.eigenvalues.shape[1]
+            padding = (0, 0), (0, missing)
+            values["eigenvalues"] = np.pad(found.eigenvalues, padding, constant_values=np.nan)
+        if item.subject.mask and R.real is not None:
+            values["mask"] = R.real.astype(np.uint8)
+        if P is not None:  # Last, so that R is still there for the CPU if the GPU fails.
+            values["P"] = backend.to_host(P, out=item.load())
+        return Computed(_summary(R, found, item.block.first), [notices], values)
+
+    def record(self) -> dict[str, Scalar]:
+        return to_record(self.method, self.reading)
 
 
-def _solve_whole(piece: WorkItem, wants_P: bool, backend: Backend) -> _Solved:
-    solution, dtype = (
-        solve(piece.stack(backend), piece.batching.settings),
-        piece.batching.result_dtype,
-    )
-    P = solution.panel(solution.R.whole, dtype) if wants_P else None
-    found = _on_host(backend, solution.diagnostics(dtype))
-    # Last, so that R is still there for the CPU if the GPU fails.
-    return None if P is None else backend.to_host(P, out=piece.load(0)), found, backend.name
-
-
-def _solve_in_panels(piece: WorkItem, sinks: Sinks, backend: Backend) -> _Solved:
-    solution, dtype = (
-        solve(piece.stack(backend), piece.batching.settings),
-        piece.batching.result_dtype,
-    )
-
-    def work(panel: Panel) -> tuple[NDArray[Any], int, int]:
-        P = backend.to_host(solution.panel(panel, dtype))[0]
-        return P, piece.block.start + panel.rows.start, panel.cols.start
-
-    for P, row, column in solution.R.map(work):
-        sinks.write_P(P, row, column)
-    return None, _on_host(backend, solution.diagnostics(dtype)), backend.name
-
-
-def _on_host(backend: Backend, found: Diagnostics) -> Diagnostics:
-    arrays = (getattr(found, field.name) for field in fields(found))
-    return Diagnostics(*(None if array is None else backend.to_host(array) for array in arrays))
-
-
-def _finish(piece: WorkItem, P: NDArray[Any] | None, found: Diagnostics, device: str) -> _Result:
-    real = piece.readers[0].real(piece.block)
-    return _Result(P, found, summarise(piece.batching, piece.block, device, found, real))
+def _summary(R: Stack, found: Diagnostics, first: int) -> Summary:
+    rows, real, lam, row_lambda = R.real_rows, R.real, found.lam, None
+    if lam.ndim == 2:
+        row_lambda = spread(lam, real)
+        lam = lam.sum(axis=1, where=True if real is None else real) / np.maximum(rows, 1)
+    gamma, beta = spread(found.gamma, real), spread(found.beta, real)
+    top_rows = [
+        (float(found.beta[i, row]), first + i, R.first_row(i) + row)
+        for i in largest(beta[:, 2], ROWS_NAMED)
+        for row in largest(found.beta[i], ROWS_NAMED)
+        if real is None or real[i, row]
+    ]
+    return Summary(rows, lam, found.scale, gamma, beta, row_lambda, top_rows, found.eigenvalues)

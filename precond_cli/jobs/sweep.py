@@ -1,70 +1,36 @@
-"""`sweep` over a file."""
+"""`sweep`, as an operation of the runner."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from precond_cli.backends.base import Backend
-from precond_cli.fisher.settings import Settings
-from precond_cli.fisher.sweep import sweep
-from precond_cli.jobs.runner.engine import Engine, WorkItem
-from precond_cli.jobs.runner.masks import Mask
-from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.fisher.diagnostics import notices_about
+from precond_cli.fisher.method import Method
+from precond_cli.fisher.sweep import Effects, sweep
+from precond_cli.jobs.runner.engine import Subject, WorkItem
+from precond_cli.jobs.runner.minibatches import Reading
+from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
 from precond_cli.jobs.runner.plan import CostModel
-from precond_cli.jobs.summary import spread
+
+
+class Swept(NamedTuple):
+    rows: NDArray[Any]
+    effects: Effects
 
 
 @dataclass(frozen=True)
-class Effect:
-    """Of one α on one minibatch."""
+class Sweep(Operation[Swept]):
+    alphas: Sequence[float]
+    reading: Reading
 
-    alpha: float
-    lam: float
-    condition: float
-    effective_rank: float
-    angle: float
-    beta: list[float]  # The least, median and greatest.
+    def cost(self, subject: Subject) -> CostModel:
+        figures = 200 * len(self.alphas)
+        return CostModel(per_value=32, grams=5, columns=6, decomposes=True, extra_bytes=figures)
 
-
-@dataclass(frozen=True)
-class Swept:
-    batching: Batching
-    ordinal: int
-    rows: int
-    effects: list[Effect]
-
-
-def sweep_file(
-    address: str, alphas: Sequence[float], reading: Settings, engine: Engine
-) -> Iterator[Swept]:
-    def work(piece: WorkItem) -> list[Swept]:
-        return engine.compute(piece, partial(_sweep, piece, alphas))
-
-    cost_model = CostModel(per_value=24, grams=4, columns=6 * len(alphas), decomposes=True)
-    mask = Mask.load(reading.mask, engine.warn)
-    with ExitStack() as cleanup, engine.limiting_blas():
-        pieces = engine.pieces_of(address, reading, mask, cost_model, cleanup)
-        for _, swept in engine.map(work, pieces, cleanup):
-            yield from swept
-
-
-def _sweep(piece: WorkItem, alphas: Sequence[float], backend: Backend) -> list[Swept]:
-    R, real = piece.stack(backend), piece.readers[0].real(piece.block)
-    found = sweep(R, alphas)
-    columns = [c.tolist() for c in (found.lam, found.condition, found.effective_rank, found.angle)]
-    betas = [spread(found.beta[:, a], real).tolist() for a in range(len(alphas))]
-    return [
-        Swept(
-            piece.batching,
-            piece.block.first + i,
-            rows,
-            [
-                Effect(*values)
-                for values in zip(
-                    alphas, *(c[i] for c in columns), (b[i] for b in betas), strict=True
-                )
-            ],
-        )
-        for i, rows in enumerate(R.real_rows.tolist())
-    ]
+    def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Swept]:
+        R = item.stack(backend)
+        effects, squares = sweep(R, self.alphas)
+        return Computed(Swept(R.real_rows, effects), [notices_about(R, squares, Method())])

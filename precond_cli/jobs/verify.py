@@ -1,52 +1,41 @@
-"""`verify` over files: pair each R with its P, and judge them block by block."""
+"""`verify`, as an operation of the runner: pair each R with its P, and judge them."""
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Backend
-from precond_cli.errors import InputError, error_context
-from precond_cli.fisher.settings import Settings
+from precond_cli.errors import InputError, Notice, NoticeKind, Notify, error_context
+from precond_cli.fisher.diagnostics import spread
+from precond_cli.fisher.method import Method
 from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.verify.explain import Explanation, explain
 from precond_cli.fisher.verify.judge import RowChecks, Tolerance, judge
 from precond_cli.formats.base import StoredArray
-from precond_cli.formats.inputs import open_arrays, split_address
-from precond_cli.formats.storage.runs import read_run
+from precond_cli.formats.inputs import split_address
 from precond_cli.jobs.pairing import Partner, Partners
-from precond_cli.jobs.runner.engine import Engine, WorkItem
-from precond_cli.jobs.runner.masks import Mask, without_mask
+from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem
+from precond_cli.jobs.runner.inputs import Inputs
+from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
 from precond_cli.jobs.runner.plan import CostModel
-from precond_cli.jobs.runner.provenance import from_record
-from precond_cli.jobs.summary import spread
+from precond_cli.jobs.runner.provenance import from_record, settings_from
 
-COST_MODEL = CostModel(per_value=56, grams=6, columns=24, passes=2)
 MOST_EXPLAINED = 20  # Explaining a matrix costs many times as much as checking it.
 BYTES_TO_EXPLAIN = 200  # Per value of R.
 
 
-@dataclass(frozen=True)
-class Request:
-    R: str
-    P: str | None
-    given: dict[str, Any]  # The arguments of `Settings` that the user gave.
-    tolerance: Tolerance
-    rows: list[range] | None = None
-
-
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     """For one minibatch. Rows are numbered as in the stored matrix."""
 
-    batching: Batching
     ordinal: int
+    method: Method
     tolerance: Tolerance
     checked_rows: int
     errors: list[float]  # The least, median and greatest.
@@ -54,6 +43,13 @@ class Finding:
     failed_rows: NDArray[np.intp]
     faults: dict[str, int]  # How many rows fail each test.
     explanation: Explanation | None = None
+
+
+@dataclass(frozen=True)
+class _Claim(Subject):
+    """R, perhaps a P, and the method that P should have been made by."""
+
+    method: Method = Method()  # noqa: RUF009  (It is frozen.)
 
 
 def parse_rows(text: str | None) -> list[range] | None:
@@ -71,59 +67,81 @@ def parse_rows(text: str | None) -> list[range] | None:
     return ranges
 
 
-def verify_files(request: Request, engine: Engine) -> Iterator[Finding]:
-    explained = 0
-    with ExitStack() as cleanup, engine.limiting_blas():
+class Verify(Operation[list[Finding]]):
+    def __init__(
+        self, given: dict[str, Any], tolerance: Tolerance, rows: list[range] | None
+    ) -> None:
+        """`given` holds the arguments of `Method` and `Reading` that the user gave."""
+        self.method, self.reading = settings_from(given)
+        self._given, self._tolerance, self._rows = given, tolerance, rows
+        self._explained = 0
 
-        def work(piece: WorkItem) -> list[Finding]:
-            return engine.compute(piece, partial(_judge, request, piece))
+    def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:
+        matrices = inputs.matrices(address)
+        if partner is None:
+            for R in matrices:
+                yield _Claim([R], [Batching.of(R, self.reading)], inputs.mask, method=self.method)
+            return
+        results = inputs.arrays(partner, min_dims=0, quietly=True)
+        partners = Partners(partner, results, inputs.cleanup)
+        for R in matrices:
+            if partners.were_masked_by(R):
+                continue
+            found = partners.of(R)
+            method, reading = settings_from(self._settings_for(found.P, inputs.notify))
+            batching = Batching.of(R, reading)
+            _require_matching_shapes(batching, found)
+            mask = inputs.mask or _recorded_mask(batching, found)
+            yield _Claim([R, found.P], [batching], mask, beside=found.beside, method=method)
+        if split_address(address)[1] is None:  # With chosen inputs, other results are no fault.
+            partners.require_all_paired()
 
-        for piece, findings in engine.map(work, _pieces(request, engine, cleanup), cleanup):
-            for finding in findings:
-                if finding.faults.get("error") and request.P and explained < MOST_EXPLAINED:
-                    explained += 1
-                    why = engine.compute(piece, partial(_explain, piece, finding, engine.memory))
-                    finding = replace(finding, explanation=why)
-                yield finding
+    def _settings_for(self, P: StoredArray, notify: Notify) -> dict[str, Any]:
+        """The recorded settings, with any that the user gave put over them."""
+        with error_context(P.path):
+            recorded, given = from_record(P.settings), self._given
+        if recorded and any(recorded.get(name) != given[name] for name in given.keys() - {"mask"}):
+            text = f"{P.path}: the options given replace the settings that it records"
+            notify(Notice(NoticeKind.SETTINGS_REPLACED, text))
+        if given.keys() & {"alpha", "lam"}:
+            recorded |= {"alpha": None, "lam": None}
+        return recorded | given | {"eigs": False}
 
+    def cost(self, subject: Subject) -> CostModel:
+        assert isinstance(subject, _Claim)
+        decomposes = subject.method.decomposes
+        return CostModel(per_value=56, grams=6, columns=24, passes=2, decomposes=decomposes)
 
-def _pieces(request: Request, engine: Engine, cleanup: ExitStack) -> Iterator[WorkItem]:
-    given_mask = Mask.load(request.given.get("mask"), engine.warn)
-    if request.P is None:
-        settings = Settings(**request.given)
-        yield from engine.pieces_of(request.R, settings, given_mask, COST_MODEL, cleanup)
-        return
-    inputs = cleanup.enter_context(open_arrays(request.R, warn=engine.warn))
-    results = cleanup.enter_context(open_arrays(request.P, min_dims=0, warn=lambda skipped: None))
-    partners = Partners(request.P, results, cleanup)
-    for R in without_mask(inputs, given_mask):
-        if partners.were_masked_by(R):
-            continue
-        partner = partners.of(R)
-        batching = Batching.of(R, _settings(request.given, partner.P, engine))
-        _require_matching_shapes(batching, partner)
-        mask = given_mask or _recorded_mask(batching, partner)
-        for piece in engine.pieces([R, partner.P], batching, mask, COST_MODEL):
-            piece.beside = partner.beside
-            yield piece
-    if split_address(request.R)[1] is None:  # With chosen inputs, the other results are no fault.
-        partners.require_all_paired()
+    def compute(
+        self, item: WorkItem, backend: Backend, write: WritePanel
+    ) -> Computed[list[Finding]]:
+        claim, dtype = item.subject, item.batching.result_dtype
+        assert isinstance(claim, _Claim)
+        has_P = len(claim.arrays) > 1
+        rounding = claim.arrays[1].rounding if has_P else float(np.finfo(dtype).eps) / 2
+        tolerance = replace(self._tolerance, rounding=rounding)
+        checks = judge(
+            item.stack(backend),
+            item.stack(backend, 1) if has_P else None,
+            claim.method,
+            tolerance,
+            checked=_checked_rows(self._rows, item),
+            stored={name: item.beside(name) for name in claim.beside if name != "mask"},
+            own_dtype=dtype,
+        )
+        return Computed(list(_findings(item, claim.method, tolerance, checks)), [checks.warnings])
 
-
-def _settings(given: dict[str, Any], P: StoredArray, engine: Engine) -> Settings:
-    """The recorded settings, with any that the user gave put over them."""
-    with error_context(P.path):
-        recorded = from_record(P.settings)
-    kept = dict(recorded)
-    if given.keys() & {"alpha", "lam"}:
-        kept = {name: value for name, value in kept.items() if name not in ("alpha", "lam")}
-    if recorded and any(recorded.get(name) != given[name] for name in given.keys() - {"mask"}):
-        engine.warn(f"{P.path}: the options given replace the settings that it records")
-    return Settings(**{**kept, **given, "eigs": False})
+    def follow_up(self, item: WorkItem, figures: list[Finding], engine: Engine) -> list[Finding]:
+        for at, finding in enumerate(figures if len(item.readers) > 1 else ()):
+            if finding.faults.get("error") and self._explained < MOST_EXPLAINED:
+                self._explained += 1
+                why = engine.compute(item, partial(_explain, item, finding, engine.memory))
+                figures[at] = finding._replace(explanation=why)
+        return figures
 
 
 def _recorded_mask(batching: Batching, partner: Partner) -> Mask | None:
-    if not batching.settings.mask:
+    if not batching.reading.mask:
         return None
     if "mask" not in partner.beside:
         hint = "name the whole result file, or pass --mask"
@@ -150,54 +168,32 @@ def _require_matching_shapes(batching: Batching, partner: Partner) -> None:
             raise InputError(cause, where=array.label)
 
 
-def _checked_rows(request: Request, piece: WorkItem) -> NDArray[np.bool_]:
-    batching, block = piece.batching, piece.block
+def _checked_rows(rows: list[range] | None, item: WorkItem) -> NDArray[np.bool_]:
+    batching, block = item.batching, item.block
     checked = np.ones(block.stop - block.start, bool)
-    if request.rows:
-        if (last := max(run.start for run in request.rows)) >= batching.group_rows:
-            raise InputError(
-                f"--rows asks for row {last}, but the last is {batching.group_rows - 1}"
-            )
+    if rows:
+        if (last := max(run.start for run in rows)) >= (count := batching.group_rows):
+            raise InputError(f"--rows asks for row {last}, but the last is {count - 1}")
         numbers = np.arange(block.start, block.stop) % batching.group_rows
         checked[:] = False
-        for run in request.rows:
+        for run in rows:
             checked |= (numbers >= run.start) & (numbers < run.stop)
     return block.stacked(checked)
 
 
-def _judge(request: Request, piece: WorkItem, backend: Backend) -> list[Finding]:
-    batching, block = piece.batching, piece.block
-    own_rounding = float(np.finfo(batching.result_dtype).eps) / 2
-    rounding = piece.readers[1].array.rounding if request.P else own_rounding
-    tolerance = replace(request.tolerance, rounding=rounding)
-    stored = {
-        name: block.stacked(read_run(array, block.start, block.stop))
-        for name, array in piece.beside.items()
-        if name != "mask"
-    }
-    checks = judge(
-        piece.stack(backend),
-        piece.stack(backend, 1) if request.P else None,
-        batching.settings,
-        tolerance,
-        checked=_checked_rows(request, piece),
-        stored=stored,
-        own_dtype=batching.result_dtype,
-    )
-    return list(_findings(piece, tolerance, checks))
-
-
-def _findings(piece: WorkItem, tolerance: Tolerance, checks: RowChecks) -> Iterator[Finding]:
-    batching, block, checked = piece.batching, piece.block, checks.checked
-    offsets = batching.first_rows(block.first, block.count).tolist()
+def _findings(
+    item: WorkItem, method: Method, tolerance: Tolerance, checks: RowChecks
+) -> Iterator[Finding]:
+    batching, block, checked = item.batching, item.block, checks.checked
     spreads, failed = spread(checks.errors, checked).tolist(), checks.failed
     worst, counts = checks.worst_rows.tolist(), checked.sum(axis=1).tolist()
     faults = {name: rows.sum(axis=1).tolist() for name, rows in checks.faults.items()}
-    for i, offset in enumerate(offsets):
+    for i in range(block.count):
         if counts[i]:
+            offset = batching.first_row(block.first + i)
             yield Finding(
-                batching,
                 block.first + i,
+                method,
                 tolerance,
                 counts[i],
                 spreads[i],
@@ -207,15 +203,13 @@ def _findings(piece: WorkItem, tolerance: Tolerance, checks: RowChecks) -> Itera
             )
 
 
-def _explain(
-    piece: WorkItem, finding: Finding, memory: int, backend: Backend
-) -> Explanation | None:
-    block, i = piece.block, finding.ordinal - piece.block.first
-    if BYTES_TO_EXPLAIN * block.batch * piece.batching.cols > backend.usable_memory(memory):
+def _explain(item: WorkItem, finding: Finding, memory: int, backend: Backend) -> Explanation | None:
+    block, i = item.block, finding.ordinal - item.block.first
+    if BYTES_TO_EXPLAIN * block.batch * item.batching.cols > backend.usable_memory(memory):
         return None
-    real = piece.readers[0].real(block)
-    R, P = (piece.load(which)[i, slice(None) if real is None else real[i]] for which in (0, 1))
+    real = item.readers[0].real(block)
+    R, P = (item.load(which)[i, slice(None) if real is None else real[i]] for which in (0, 1))
     if not R.size:
         return None
-    settings, rtol = piece.batching.settings, finding.tolerance.limit
-    return explain(Stack.of(backend, R[None]), backend.to_device(P), settings, rtol)
+    stack = Stack.of(backend, R[None])
+    return explain(stack, backend.to_device(P), finding.method, finding.tolerance.limit)

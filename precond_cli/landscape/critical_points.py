@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from precond_cli.errors import InputError
+from precond_cli.errors import InputError, parameter
 from precond_cli.landscape.arithmetic.intervals import Interval
 from precond_cli.landscape.budget import DEFAULT_SECONDS
 from precond_cli.landscape.examine import examine
@@ -81,7 +81,8 @@ def critical_points(
     else:
         assert isinstance(loss, FormulaLoss)
         if loss.domain(bounds.reshape(1, -1))[1][0]:
-            raise InputError("the loss is undefined everywhere in the box", hint="change --box")
+            hint = f"change {parameter('box')}"
+            raise InputError("the loss is undefined everywhere in the box", hint=hint)
         points, complete = Search(loss, bounds, budget, seed).run()
         if not complete and any(
             g.kind == "kink" and loss.graph.per_row[g.node] for g in loss.guards

@@ -13,7 +13,6 @@ from precond_cli.errors import InputError, NumericalError
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.examine import examine
 from precond_cli.landscape.losses.loss import ALL_ROWS, Loss, Rows
-from precond_cli.landscape.losses.network import Network
 from precond_cli.landscape.point import ESCAPE_STEPS, Basis, Kind, Point, numbers, unit
 
 # From a point and some rows of the data, to their loss and the g of the update.
@@ -232,12 +231,9 @@ _DRAWS = 200
 
 
 def random_start(loss: Loss, rng: np.random.Generator) -> Array:
-    """Standard normal, where the loss is defined. A layer's variance is 1/(inputs + 1)."""
+    """A random point where the loss is defined."""
     for _ in range(_DRAWS):
-        start = rng.normal(size=len(loss.variables))
-        if isinstance(loss, Network):
-            for W in loss.weights(start):
-                W /= math.sqrt(W.shape[1])
+        start = loss.random_point(rng)
         if np.isfinite(loss.values(start[None])[0]):
             return start
     raise InputError("the loss is undefined at every random start", hint="give --start")

@@ -36,21 +36,14 @@ NOT_CRITICAL = Classification(Kind.NOT_CRITICAL, Basis.SECOND_ORDER, "the gradie
 KINK = Classification(
     Kind.NOT_DIFFERENTIABLE, Basis.SECOND_ORDER, "an abs, relu, min, max or root has its kink here"
 )
+_SINGULAR = Classification(
+    Kind.UNDECIDED, Basis.SECOND_ORDER, "an eigenvalue is zero within rounding, and none opposes"
+)
 ESCAPE_STEPS = tuple(float(f"1e-{digits}") for digits in range(1, 31))
 
 
 def extremum(sign: int) -> Kind:
     return Kind.MAXIMUM if sign < 0 else Kind.MINIMUM
-
-
-def second_order(positive: int, negative: int, size: int) -> Classification | None:
-    """The verdict from the eigenvalues' signs, where they give one."""
-    if positive and negative:
-        return Classification(Kind.SADDLE, Basis.SECOND_ORDER, "the eigenvalues have both signs")
-    if size in (positive, negative):
-        reason = f"every eigenvalue is {'positive' if positive else 'negative'}"
-        return Classification(extremum(positive - negative), Basis.SECOND_ORDER, reason)
-    return None
 
 
 def along_continuum(positive: int, negative: int) -> Classification:
@@ -106,14 +99,22 @@ class Point:
     nearby: "Point | None" = None  # The critical point next to one that is not.
 
     @property
+    def classification(self) -> Classification:
+        return Classification(self.kind, self.basis, self.reason)
+
+    @property
     def gradient_norm(self) -> float | None:
         return None if self.gradient is None else math.hypot(*self.gradient)
 
     @property
     def minimum_ratio(self) -> float | None:
         """The share of the eigenvalues that are positive."""
-        count = len(self.eigenvalues)
-        return sum(value > 0 for value in self.eigenvalues) / count if count else None
+        return self.signs[0] / len(self.eigenvalues) if self.eigenvalues else None
+
+    @property
+    def signs(self) -> tuple[int, int]:
+        """How many eigenvalues are positive, and how many negative."""
+        return sum(v > 0 for v in self.eigenvalues), sum(v < 0 for v in self.eigenvalues)
 
     @property
     def escape(self) -> tuple[float, ...] | None:
@@ -142,3 +143,38 @@ class Point:
             "reason": self.reason,
         }
         return fields | ({"nearby": self.nearby.as_json()} if self.nearby else {})
+
+
+def point_from_spectrum(
+    at: Iterable[Any] | None,
+    value: float | None,
+    gradient: Iterable[Any] | None,
+    rising_eigenvalues: Iterable[Any],
+    hessian: Array | None,
+    *,
+    is_critical: bool,
+) -> Point:
+    """The second-order test. The caller has put 0 for each eigenvalue that it counts as zero.
+
+    Where the signs do not decide, the point is `undecided`, and the caller may look further.
+    """
+    eigenvalues = numbers(rising_eigenvalues)[::-1]
+    top, bottom = eigenvalues[0], eigenvalues[-1]
+    if not is_critical:
+        found = NOT_CRITICAL
+    elif top > 0 > bottom:
+        found = Classification(Kind.SADDLE, Basis.SECOND_ORDER, "the eigenvalues have both signs")
+    elif bottom > 0 or top < 0:
+        sign, word = (1, "positive") if bottom > 0 else (-1, "negative")
+        found = Classification(extremum(sign), Basis.SECOND_ORDER, f"every eigenvalue is {word}")
+    else:
+        found = _SINGULAR
+    return Point(
+        None if at is None else numbers(at),
+        value,
+        *found,
+        gradient=None if gradient is None else numbers(gradient),
+        eigenvalues=eigenvalues,
+        degenerate=not all(eigenvalues),
+        hessian=hessian,
+    )

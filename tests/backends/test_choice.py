@@ -1,10 +1,9 @@
-"""The choice of device and the fallback. The GPU here is a stand-in that computes on the CPU."""
+"""The choice of device and the fallback. The GPU here is a fake that computes on the CPU."""
 
 import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,18 +12,14 @@ from precond_cli.backends import choice
 from precond_cli.backends.cpu import CPU, Cpu
 from precond_cli.cli import app
 from precond_cli.errors import GpuError
-from precond_cli.fisher.settings import Settings
-from precond_cli.jobs.precondition import COST_MODEL
-from precond_cli.jobs.runner.engine import Engine
-from precond_cli.jobs.runner.minibatches import Batching
-from precond_cli.jobs.runner.plan import Resources
 from tests.truth import gaussian, leave_one_out, worst_error
 
 LARGE = 1e13
 
 
-class StandIn(Cpu):
+class FakeGpu(Cpu):
     name = "cuda:0"
+    is_host = False
 
     def __init__(self, flops=1e13, blocks_before_failing=10**9):
         self.flops, self.blocks_left = flops, blocks_before_failing
@@ -50,7 +45,7 @@ def install(monkeypatch):
 
 
 def test_auto_weighs_the_work_against_the_start(install):
-    gpu = install(StandIn())
+    gpu = install(FakeGpu())
     assert choice.Devices("auto", 4, print).pick(1e9) is CPU
     assert choice.Devices("auto", 4, print).pick(LARGE) is gpu
     assert choice.Devices("auto", 4, print).pick(1e9, times=1e4) is gpu
@@ -60,36 +55,14 @@ def test_auto_weighs_the_work_against_the_start(install):
     assert choice.Devices("cuda", 4, print).pick(1) is gpu
 
 
-@pytest.mark.parametrize(
-    ("shape", "expected"),
-    [
-        ((512, 2000), "cpu"),
-        ((64, 512, 2000), "cpu"),
-        ((4096, 128, 300), "cpu"),
-        ((65536, 64, 32), "cpu"),
-        ((1000000, 256), "cpu"),
-        ((256, 512, 2000), "cuda:0"),
-        ((16384, 128, 300), "cuda:0"),
-        ((4096, 4096), "cuda:0"),
-        ((8192, 8192), "cuda:0"),
-    ],
-)
-def test_the_choices_for_the_benchmarks_shapes(install, shape, expected):
-    install(StandIn())
-    array = SimpleNamespace(path="", dtype=np.dtype(np.float32), seekable=True)
-    batching = Batching("", None, shape, "float32", Settings())
-    engine = Engine(Resources("auto", 16, 64 << 30), print)
-    assert engine.plan(array, batching, COST_MODEL).backend.name == expected
-
-
 def test_a_long_stream_moves_to_the_gpu(install):
-    gpu, devices = install(StandIn()), choice.Devices("auto", 4, print)
+    gpu, devices = install(FakeGpu()), choice.Devices("auto", 4, print)
     picks = [devices.pick(1e10) for _ in range(100)]
     assert (picks[0], picks[-1]) == (CPU, gpu)
 
 
 def test_auto_passes_over_a_gpu_with_slow_float64(install):
-    install(StandIn(flops=1e11))
+    install(FakeGpu(flops=1e11))
     assert choice.Devices("auto", 16, print).pick(LARGE) is CPU
 
 
@@ -100,7 +73,7 @@ def test_auto_says_once_why_the_gpu_is_unusable(monkeypatch):
     devices = choice.Devices("auto", 4, warnings.append)
     monkeypatch.setattr(choice, "_open_gpu", choice._open_gpu.__wrapped__)
     assert [devices.pick(LARGE), devices.pick(LARGE)] == [CPU, CPU]
-    assert warnings == ["using the CPU: CuPy is not installed"]
+    assert [notice.text for notice in warnings] == ["using the CPU: CuPy is not installed"]
 
 
 @pytest.mark.parametrize("shape", [(400, 60, 100), (30000, 30)], ids=["stack", "panels"])
@@ -111,11 +84,11 @@ def test_a_gpu_that_fails_midway(install, monkeypatch, tmp_path, capsys, shape):
     R = gaussian(*shape)
     np.save("R.npy", R)
     command = ["precondition", "R.npy", "-o", "P.npz", "--max-memory", "8M", "--json"]
-    install(StandIn(blocks_before_failing=2))
+    install(FakeGpu(blocks_before_failing=2))
     with pytest.raises(GpuError):
         app.run([*command, "--device", "cuda"])
     assert os.listdir() == ["R.npy"]
-    install(StandIn(blocks_before_failing=2))
+    install(FakeGpu(blocks_before_failing=2))
     assert app.run(command) == 0
     printed = capsys.readouterr()
     assert printed.err == "precond: warning: using the CPU: cuda:0 failed: out of memory\n"
@@ -129,7 +102,7 @@ def test_a_gpu_that_fails_midway(install, monkeypatch, tmp_path, capsys, shape):
 def test_a_gpu_too_small_for_the_gram_matrix(install, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(choice, "CPU_FLOPS_PER_THREAD", 1)
-    install(StandIn()).usable_memory = lambda limit: 1000
+    install(FakeGpu()).usable_memory = lambda limit: 1000
     np.save("R.npy", gaussian(50, 40))
     assert app.run(["precondition", "R.npy"]) == 0
     assert "using the CPU: the 40×40 Gram matrix" in capsys.readouterr().err

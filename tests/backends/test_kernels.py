@@ -84,5 +84,5 @@ def test_the_gram_matrix(backend, shape):
     X = gaussian(*shape).astype(float)
     with backend.active():
         for operand in (backend.to_device(X), backend.to_device(X.mT.copy()).mT):
-            K = backend.to_host(backend.gram(operand))
+            K = backend.to_host(backend.times_own_transpose(operand))
             np.testing.assert_allclose(np.tril(K), np.tril(X @ X.mT), atol=1e-9)

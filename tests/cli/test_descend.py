@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from precond_cli.cli import app
+from precond_cli.cli.reports.report import flag
 from precond_cli.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -137,8 +138,9 @@ def test_an_output_is_replaced_only_by_force(precond):
     ],
 )
 def test_bad_input_is_named(precond, arguments, cause):
-    with pytest.raises(InputError, match=cause):
+    with pytest.raises(InputError) as caught:
         app.run(["descend", *arguments])
+    assert re.search(cause, caught.value.worded(flag)[0])
 
 
 def test_every_option_and_field_is_documented(precond):

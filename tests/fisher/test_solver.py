@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import precond_cli
 from precond_cli import InputError, NumericalError
-from precond_cli.fisher.settings import Settings
-from precond_cli.fisher.solver import solve
+from precond_cli.fisher.method import Method
+from precond_cli.fisher.panels import stream
 from precond_cli.fisher.stack import Stack
 from tests.truth import (
     DUMPS,
@@ -24,6 +24,7 @@ from tests.truth import (
     worst_error,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore::precond_cli.PrecondWarning")
 HARD = hard_cases()
 ALPHAS = [4, 0.1, 1e-3, 1e-5]
 
@@ -44,16 +45,15 @@ def run(backend):
 
 def in_panels(backend, R, length, **options):
     P = np.empty(R.shape)
+
+    def write(panel, row, column):
+        P[row : row + panel.shape[0], column : column + panel.shape[1]] = panel
+
     with backend.active():
-        solution = solve(
-            Stack.of(backend, R[None], panel_length=length, workers=0), Settings(**options)
-        )
-        for panel in solution.R:
-            P[panel.rows, panel.cols] = backend.to_host(solution.panel(panel, np.float64))[0]
+        stream(Stack.of(backend, R[None], panel_length=length), Method(**options), float, write)
     return P
 
 
-@pytest.mark.filterwarnings("ignore:a single row", "ignore:λ is set from the floor")
 @pytest.mark.parametrize("name", kaldi_cases())
 def test_matches_real_kaldi(run, name):
     R, expected, options = kaldi_cases()[name]

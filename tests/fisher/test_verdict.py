@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import precond_cli
-from precond_cli.fisher import solver
-from precond_cli.fisher.inverse import CholeskyInverse
+from precond_cli.fisher import core, panels
+from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.verify import certified
 from tests.truth import (
     DUMPS,
@@ -17,6 +17,7 @@ from tests.truth import (
     row_errors,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore::precond_cli.PrecondWarning")
 HARD = hard_cases()
 SHAPES = [(60, 25), (25, 60)]
 
@@ -73,31 +74,24 @@ def test_one_row_among_thousands_is_found(verify):
     assert found.explanation is None
 
 
-def wrong_shift(monkeypatch):
-    right = solver.shared_shift
-    monkeypatch.setattr(solver, "shared_shift", lambda *arguments: 1.05 * right(*arguments))
+def spoil(monkeypatch, owner, name, change):
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: change(right(*arguments)))
 
 
-def wrong_beta(monkeypatch):
-    right = CholeskyInverse.beta
-    monkeypatch.setattr(CholeskyInverse, "beta", lambda self, h: right(self, h) ** 1.01)
+PLANTS = {
+    "shift": (core, "shift", lambda mu: 1.05 * mu),
+    "beta": (core, "weigh", lambda weights: weights._replace(beta=weights.beta**1.01)),
+    "gram": (Stack, "gram", lambda K: 1.001 * K),
+    "scale": (panels, "rescaling", lambda scale: 1.001 * scale),
+}
 
 
-def wrong_gram(monkeypatch):
-    right = solver.Stack.gram
-    monkeypatch.setattr(solver.Stack, "gram", lambda self: right(self) * 1.001)
-
-
-def wrong_scale(monkeypatch):
-    right = solver.Solution._scale_to_norm_of_R
-    monkeypatch.setattr(solver.Solution, "_scale_to_norm_of_R", lambda self: 1.001 * right(self))
-
-
-@pytest.mark.parametrize("plant", [wrong_shift, wrong_beta, wrong_gram, wrong_scale])
+@pytest.mark.parametrize("plant", PLANTS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_bug_in_the_fast_path_cannot_pass_itself(verify, shape, plant, monkeypatch):
     R = gaussian(*shape)
-    plant(monkeypatch)
+    spoil(monkeypatch, *PLANTS[plant])
     assert not verify(R, rescale=True)
     assert verify(R, leave_one_out(R, rescale=True), rescale=True)
 

@@ -134,11 +134,11 @@ FORMS = STACK_FORMS | {
 def read_all(address, warnings=None, **options):
     """The arrays by name. A warning fails the test unless there is a list to take it."""
 
-    def warn(message):
+    def notify(message):
         assert warnings is not None, message
-        warnings.append(message)
+        warnings.append(message.text)
 
-    with open_arrays(str(address), warn=warn, **options) as arrays:
+    with open_arrays(str(address), notify=notify, **options) as arrays:
         return {array.name: array.read() for array in arrays}
 
 

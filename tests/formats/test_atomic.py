@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from precond_cli.errors import InputError, ResourceError
-from precond_cli.formats.storage import files as disk
-from precond_cli.formats.storage.atomic import InputFiles, check_target, remove_litter, replacing
+from precond_cli.formats.storage import files
+from precond_cli.formats.storage.atomic import remove_litter, replacing
+from precond_cli.formats.storage.targets import InputFiles, check_target
 from tests.formats.forms import ENV
 
 OUT = Path("out")
@@ -25,7 +26,8 @@ def publish(data, path="out", *, force=False):
 
 
 def python(script, *arguments, **options):
-    prelude = "import os, sys\nfrom precond_cli.formats.storage.atomic import *\nif True:"
+    prelude = "import os, sys\nfrom precond_cli.formats.storage.atomic import *\n"
+    prelude += "from precond_cli.formats.storage.targets import *\nif True:"
     command = [sys.executable, "-c", prelude + script, *arguments]
     return subprocess.Popen(command, env=ENV, text=True, stdout=subprocess.PIPE, **options)
 
@@ -214,7 +216,7 @@ def test_a_write_that_the_disk_loses_in_the_background_is_reported(monkeypatch):
         if failures:
             raise failures.pop()
 
-    monkeypatch.setattr(disk, "_WRITE_BACK_EVERY", 10)
+    monkeypatch.setattr(files, "_WRITE_BACK_EVERY", 10)
     monkeypatch.setattr(os, "fsync", fsync_failing_once)
     with pytest.raises(ResourceError), replacing("out", force=False) as draft:
         draft.disk.write_at(bytes(100), 0)

@@ -41,7 +41,7 @@ def test_any_block_of_a_stack_reads_from_any_thread(form):
         for first, last in [(0, 72), (0, 1), (5, 7), (6, 12), (3, 59), (24, 48), (71, 72)]
         for left, right in [(0, 5), (1, 3), (4, 5)]
     ]
-    with open_array("dump", warn=pytest.fail) as array, ThreadPoolExecutor(4) as pool:
+    with open_array("dump", notify=pytest.fail) as array, ThreadPoolExecutor(4) as pool:
         assert array.shape == R.shape
         blocks = list(pool.map(lambda corner: block(array, *corner), corners))
     for (rows, columns), values in zip(corners, blocks, strict=True):
@@ -60,7 +60,7 @@ def test_blocks_are_right_for_any_shape_of_array_chunk_and_tile(monkeypatch, dat
     options = {"hdf5": {"chunks": chunks}, "matlab": {"chunks": chunks[::-1]}}.get(form, {})
     FORMS[form]("dump", R, **options)
     table = R.reshape(-1, shape[-1])
-    with open_array("dump", warn=pytest.fail) as array:
+    with open_array("dump", notify=pytest.fail) as array:
         for _ in range(3):
             starts = [data.draw(st.integers(0, length - 1)) for length in table.shape]
             rows, columns = (
@@ -86,7 +86,7 @@ def test_blocks_are_right_for_any_shape_of_array_chunk_and_tile(monkeypatch, dat
 )
 def test_the_stored_type_is_described(form, stored_type, dtype, rounding):
     FORMS[form]("dump", clean(3, 2))
-    with open_array("dump", warn=pytest.fail) as array:
+    with open_array("dump", notify=pytest.fail) as array:
         assert (array.stored_type, array.dtype, array.rounding) == (stored_type, dtype, rounding)
 
 
@@ -97,7 +97,7 @@ def test_panels_of_a_large_matrix_take_little_memory(form, monkeypatch):
     monkeypatch.setattr(arrays, "_TILE_BYTES", 1 << 20)
     R = np.tile(clean(100, 100), (20, 20))
     FORMS[form]("dump", R)
-    with open_array("dump", warn=pytest.fail) as array:
+    with open_array("dump", notify=pytest.fail) as array:
         tracemalloc.start()
         try:
             panel = block(array, range(2000), range(700, 720))
@@ -119,7 +119,7 @@ def test_short_reads_are_continued(monkeypatch):
 
 def test_a_block_outside_the_array_is_a_bug_and_not_the_next_record():
     npy("two.npy", clean(3, 2), clean(3, 2))
-    with open_array("two.npy:arr_0", warn=pytest.fail) as array, pytest.raises(IndexError):
+    with open_array("two.npy:arr_0", notify=pytest.fail) as array, pytest.raises(IndexError):
         block(array, range(2, 4), range(2))
 
 
@@ -127,7 +127,10 @@ def test_a_block_outside_the_array_is_a_bug_and_not_the_next_record():
 def test_an_array_from_a_pipe_can_be_made_seekable(shape):
     R, record = clean(*shape), io.BytesIO()
     np.save(record, R.astype(np.float16))
-    with piped(record.getvalue()) as pipe, open_arrays(pipe, min_dims=0, warn=pytest.fail) as found:
+    with (
+        piped(record.getvalue()) as pipe,
+        open_arrays(pipe, min_dims=0, notify=pytest.fail) as found,
+    ):
         array = next(found)
         with spooled(array) as copy:
             assert (array.seekable, copy.seekable) == (False, True)

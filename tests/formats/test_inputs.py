@@ -110,7 +110,10 @@ def test_what_is_there_is_listed():
 
 def test_one_array_means_exactly_one():
     np.savez("run.npz", a=R, b=R)
-    with pytest.raises(InputError, match="several: a, b"), open_array("run.npz", warn=pytest.fail):
+    with (
+        pytest.raises(InputError, match="several: a, b"),
+        open_array("run.npz", notify=pytest.fail),
+    ):
         pass
 
 
@@ -137,7 +140,7 @@ def test_a_pipe_gives_each_array_without_waiting_for_the_next(kind):
     reader, writer = os.pipe()
     with open(reader, "rb"), open(writer, "wb", buffering=0) as pipe:
         pipe.write(record)
-        with open_arrays(f"/dev/fd/{reader}", warn=pytest.fail) as arrays:
+        with open_arrays(f"/dev/fd/{reader}", notify=pytest.fail) as arrays:
             assert_array_equal(next(arrays).read(), R)
             pipe.write(record)
             assert_array_equal(next(arrays).read(), R)
@@ -182,7 +185,10 @@ def test_a_header_that_claims_too_much_is_refused_before_any_array_is_given():
     Path("ark").write_bytes(b"u \0BFM " + 2 * b"\4\xff\xff\xff\x7f" + R.tobytes())
     Path("cm").write_bytes(b"u \0BCM2 " + bytes(8) + 2 * b"\xff\xff\xff\x7f" + R.tobytes())
     for path in ("npy", "npz", "safetensors", "ark", "cm"):
-        with pytest.raises(InputError, match="truncated"), open_arrays(path, warn=print) as arrays:
+        with (
+            pytest.raises(InputError, match="truncated"),
+            open_arrays(path, notify=print) as arrays,
+        ):
             next(arrays)
 
 
@@ -192,7 +198,7 @@ def test_a_flipped_bit_in_a_stored_npz_member_is_caught_by_the_first_read(rows):
     data = bytearray(Path("run.npz").read_bytes())
     data[-1000] ^= 1
     Path("run.npz").write_bytes(data)
-    with open_array("run.npz", warn=pytest.fail) as array, pytest.raises(InputError, match="CRC"):
+    with open_array("run.npz", notify=pytest.fail) as array, pytest.raises(InputError, match="CRC"):
         array.read_into(np.empty((rows, 500), np.float32), 0)
 
 
@@ -270,7 +276,7 @@ def test_libraries_are_imported_only_for_their_format():
         import sys
         before = set(sys.modules)
         from precond_cli.formats import inputs, outputs
-        with inputs.open_array("R.npy", warn=print) as R:
+        with inputs.open_array("R.npy", notify=print) as R:
             with outputs.open_output("P.npy", "npy", force=False) as output:
                 output.put(None, "P", R.read())
         print(*set(sys.modules) - before)

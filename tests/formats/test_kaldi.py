@@ -27,7 +27,7 @@ def test_archives_read_as_kaldi_reads_them(name):
 
 @pytest.mark.parametrize("name", ["single.mat", "single-text.mat"])
 def test_a_matrix_without_a_key(name):
-    with open_array(str(ARK / name), warn=pytest.fail) as array:
+    with open_array(str(ARK / name), notify=pytest.fail) as array:
         assert array.name is None
         assert array.rounding < 1e-6
         assert_allclose(array.read(), np.load(ARK / "single.npy"), rtol=array.rounding)

@@ -16,9 +16,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from precond_cli.errors import InputError
-from precond_cli.formats.inputs import open_array
-from precond_cli.formats.outputs import is_stdout, open_output, output_format
-from precond_cli.formats.results import read_settings
+from precond_cli.formats.inputs import open_array, read_settings
+from precond_cli.formats.outputs import open_output, output_format
+from precond_cli.formats.storage.targets import is_stdout
 from tests.formats.forms import clean, npy, piped, read_all
 
 FORMATS = ["npy", "npz", "h5", "ark"]
@@ -87,18 +87,21 @@ def test_fields_written_in_interleaved_blocks(format, shape, to_pipe, in_order):
     def send(path):
         with open_output(path, format, force=False) as output:
             sink = output.create(None, "P", shape, P.dtype, in_order=in_order)
-            side = output.create(None, "gamma", gamma.shape, gamma.dtype)
+            fields = ["gamma"] * output.is_container
+            sides = [output.create(None, field, gamma.shape, gamma.dtype) for field in fields]
             assert in_order or sink.seekable
 
             def send_block(corner):
                 row, left, right = corner
                 sink.write(table[row : row + step, left:right].copy(), row, left)
 
-            side.write(gamma[:1], 0)
+            for side in sides:
+                side.write(gamma[:1], 0)
             with ThreadPoolExecutor(3 if sink.seekable else 1) as pool:
                 list(pool.map(send_block, corners))
-            side.write(gamma[1:], 1)
-            side.finish()
+            for side in sides:
+                side.write(gamma[1:], 1)
+                side.finish()
             sink.finish()
 
     if to_pipe:
@@ -114,7 +117,7 @@ def test_fields_written_in_interleaved_blocks(format, shape, to_pipe, in_order):
 def test_npy_output_is_what_numpy_writes_even_with_short_writes(monkeypatch):
     pwrite = os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:7], at))
-    write("P.npy", "npy", ("named", "P", R), ("named", "gamma", R[:, 0]))
+    write("P.npy", "npy", ("named", "P", R))
     npy("R.npy", R)
     assert Path("P.npy").read_bytes() == Path("R.npy").read_bytes()
 
@@ -122,8 +125,6 @@ def test_npy_output_is_what_numpy_writes_even_with_short_writes(monkeypatch):
 def test_a_npy_file_takes_exactly_one_array():
     with pytest.raises(InputError, match="holds one array"):
         write("P.npy", "npy", ("a", "P", R), ("b", "P", R))
-    with pytest.raises(InputError, match="holds only P"):
-        write("P.npy", "npy", (None, "gamma", R))
     assert os.listdir() == []
 
 
@@ -166,7 +167,7 @@ def test_settings_and_scalars_come_back(format):
     assert_array_equal(load("out", format, "lambda"), np.array(2.0), strict=True)
     assert_array_equal(load("out", format, "layer/é/P"), R)
     assert {name.lstrip("/") for name in read_all("out", min_dims=0)} == {"lambda", "layer/é/P"}
-    with piped(Path("out").read_bytes()) as pipe, open_array(f"{pipe}:*P", warn=print) as array:
+    with piped(Path("out").read_bytes()) as pipe, open_array(f"{pipe}:*P", notify=print) as array:
         assert array.settings == expected
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from precond_cli import precondition
-from tests.truth import gaussian, worst_error
+from tests.truth import gaussian, leave_one_out, worst_error
 
 LIMIT = ["--max-memory", "32M"]
 CEILING = 32 + 80  # Megabytes: the limit, and what the manual allows Python and its libraries.
@@ -42,6 +42,45 @@ def test_a_long_stack_with_a_slow_reader_behind_it(precond, source):
         peak = precond.peak_megabytes(*command, stdin=feeder.stdout, pass_fds=[sink])
     assert int((precond.folder / "size").read_text()) == (precond.folder / "R.npy").stat().st_size
     assert peak < CEILING  # R takes 154 MB.
+
+
+def test_update_streams_its_rows(precond, device):
+    X, G = gaussian(300000, 40) + 1, gaussian(300000, 24, seed=1)
+    X[70000] *= 1e5
+    np.savez("layer.npz", x=X, g=G)
+    command = ["update", "layer.npz:x", "layer.npz:g", "-o", "d.npy", "--device", device]
+    peak = precond.peak_megabytes(*command, *LIMIT)
+    assert device != "cpu" or peak < CEILING  # The two sides take 156 MB in float64.
+    sides = np.c_[X, np.ones(len(X))], G.astype(float)
+    A, B = (precondition(R, rescale=True).P for R in sides)
+    assert worst_error(np.load("d.npy"), B.T @ A) < 1e-6
+
+
+def test_update_with_one_side_wide_and_the_other_in_panels(precond):
+    X, G = gaussian(150, 160), gaussian(150, 20, seed=1)
+    np.savez("layer.npz", x=X, g=G)
+    command = ["update", "layer.npz:x", "layer.npz:g", "-o", "d.npy", "--max-memory"]
+    message = precond(*command, "1M", code=4).stderr
+    assert "one matrix needs 2M" in message
+    precond(*command, "1.72M")
+    A, B = (leave_one_out(R, rescale=True) for R in (np.c_[X, np.ones(150)], G))
+    assert worst_error(np.load("d.npy"), B.T @ A) < 1e-6
+
+
+def test_a_sweep_of_many_values(precond):
+    np.save("R.npy", gaussian(300000, 8))
+    command = ["sweep", "R.npy", "--alpha", ",".join(map(str, range(1, 101)))]
+    assert precond.peak_megabytes(*command, *LIMIT) < CEILING  # All the β take 240 MB.
+    [bounded], [free] = precond.json(*command, *LIMIT), precond.json(*command)
+    for ours, theirs in zip(bounded["sweep"], free["sweep"], strict=True):
+        assert ours.pop("beta") == pytest.approx(theirs.pop("beta"), rel=1e-12)
+        assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_a_long_stack_of_hessians(precond):
+    np.save("H.npy", np.broadcast_to(np.eye(60), (4000, 60, 60)))
+    command = ["hessian", "--matrix", "H.npy", "--expect", "minimum", "--threads", 2]
+    assert precond.peak_megabytes(*command, *LIMIT) < CEILING  # The stack takes 115 MB.
 
 
 def test_a_gram_matrix_that_cannot_fit_is_refused_with_its_need(precond):

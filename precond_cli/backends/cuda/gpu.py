@@ -29,6 +29,7 @@ _FAILURES = (
 
 
 class Gpu(Backend):
+    is_host = False
     xp = cupy
     leaf_size = 128
     block_bytes = 64 << 20
@@ -45,7 +46,7 @@ class Gpu(Backend):
             with cupy.cuda.Device(self._index), np.errstate(all="ignore"):
                 yield
         except _FAILURES as error:
-            raise GpuError(f"{self.name} failed: {error}", hint="try --device cpu") from error
+            raise GpuError(f"{self.name} failed: {error}") from error
 
     def run(self, work: Callable[[], T]) -> T:
         return self._thread.submit(partial(super().run, work)).result()
@@ -102,7 +103,7 @@ class Gpu(Backend):
         blas.multiply(a, b, out, sign, add)
         return out
 
-    def gram(self, X: Array) -> Array:
+    def times_own_transpose(self, X: Array) -> Array:
         count, n, length = X.shape
         # One small product over a long axis would occupy few cores, so that axis becomes a batch.
         parts = min(length // max(n, 1024), (1 << 24) // (n * n), 1024)

@@ -114,10 +114,10 @@ def descend(
     """Run gradient descent on a loss, and classify the point where it stops."""
     import numpy as np
 
-    from precond_cli.cli.reports import descend as descend_report
-    from precond_cli.fisher.settings import DEFAULT_ALPHA
+    from precond_cli.cli.reports.descend import json_of, show_runs
+    from precond_cli.fisher.method import DEFAULT_ALPHA
     from precond_cli.formats.inputs import files_named
-    from precond_cli.formats.outputs import is_stdout
+    from precond_cli.formats.storage.targets import is_stdout
     from precond_cli.jobs.descend import Grid, checked_format, run_all, save
     from precond_cli.landscape.examine import coordinate
 
@@ -156,9 +156,9 @@ def descend(
     runs = []
     with progress("Descending", quiet=quiet) as advance:
         for run in run_all(loss, x, grid, advance):
-            report.record(descend_report.as_json(run))
+            report.record(json_of(run))
             runs.append(run)
-    descend_report.show_runs(report, grid, runs)
+    show_runs(report, grid, runs)
     if output is not None and format is not None:
         save(runs, output, format, force=force)
     if plot is not None:

@@ -2,7 +2,6 @@
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,11 +10,12 @@ from precond_cli.cli import loss_options, options
 from precond_cli.cli.loss_options import CONTEXT_SETTINGS
 from precond_cli.cli.options import METHOD, REPORT, option
 from precond_cli.cli.plots import figures
-from precond_cli.cli.reports.report import Report, printable, warn
+from precond_cli.cli.reports.report import Report, printable
 from precond_cli.errors import ExitCode, InputError, error_context
 
 if TYPE_CHECKING:
-    from precond_cli.landscape.point import Point
+    from precond_cli.jobs.runner.plan import Resources
+    from precond_cli.landscape.point import Kind
 
 __all__ = ["CONTEXT_SETTINGS", "EXAMPLE", "hessian"]
 
@@ -82,6 +82,8 @@ def hessian(
     matrix: Matrix = None,
     gradient: Gradient = None,
     device: options.Device = "auto",
+    threads: options.Threads = None,
+    max_memory: options.MaxMemory = None,
     plot: options.Plot = None,
     force: options.Force = False,
     expect: Expect = None,
@@ -90,7 +92,7 @@ def hessian(
     _joined: loss_options.QuietAndForce = False,
 ) -> None:
     """Find and classify the critical points of a loss, or classify dumped Hessians."""
-    from precond_cli.cli.reports import hessian as hessian_report
+    from precond_cli.cli.reports.hessian import show_result
     from precond_cli.landscape.point import Kind
 
     formula = loss_options.formula_among(context, words)
@@ -105,18 +107,21 @@ def hessian(
     if matrix is not None:
         if formula or variables or data or model or activation or at or box or budget:
             raise InputError("--matrix takes the place of a loss and of its options")
-        points = _classify_dumps(matrix, gradient, device, report, plot, force)
+        options.require_one_stdin(matrix, gradient)
+        resources = options.resources(device, threads, max_memory)
+        kinds = _classify_dumps(matrix, gradient, resources, report, plot, force)
     else:
-        if gradient is not None or device not in ("auto", "cpu"):
-            raise InputError("--gradient and --device apply only to --matrix")
-        from precond_cli.landscape import critical_points as api
+        if gradient is not None or device not in ("auto", "cpu") or threads or max_memory:
+            flags = "--gradient, --device, --threads and --max-memory"
+            raise InputError(f"{flags} apply only to --matrix")
         from precond_cli.landscape.budget import DEFAULT_SECONDS
+        from precond_cli.landscape.critical_points import box_ranges, critical_points
 
         loss = loss_options.load(formula, variables, data, model, activation)
         limits = loss_options.box_limits(box or (), loss)
         with error_context("--box"):
-            ranges = api.box_ranges(loss, limits)
-        result = api.critical_points(
+            ranges = box_ranges(loss, limits)
+        result = critical_points(
             loss,
             box=limits,
             at=None if at is None else loss_options.point_values(at, loss, "--at"),
@@ -124,38 +129,42 @@ def hessian(
             seed=seed,
         )
         report.record(result.as_json())
-        hessian_report.show_result(report, loss, result)
-        points = list(result.points)
+        show_result(report, loss, result)
+        kinds = Counter(point.kind for point in result.points)
         if plot is not None:
-            from precond_cli.cli.plots import landscape as landscape_plots
+            from precond_cli.cli.plots.landscape import draw_result
 
             with figures.drawing(plot, force=force) as figure:
-                landscape_plots.draw_result(figure, loss, result, ranges if box else None)
+                draw_result(figure, loss, result, ranges if box else None)
     if expect is not None:
-        _check(points, expect)
+        _check(kinds, expect)
 
 
 def _classify_dumps(
-    matrix: str, gradient: str | None, device: str, report: Report, plot: str | None, force: bool
-) -> list["Point"]:
-    from precond_cli.cli.reports.hessian import show_dump
-    from precond_cli.jobs.hessian import classify_dumps
+    matrix: str,
+    gradient: str | None,
+    resources: "Resources",
+    report: Report,
+    plot: str | None,
+    force: bool,
+) -> "Counter[Kind]":
+    from precond_cli.cli.reports.dumps import DumpReporter
+    from precond_cli.jobs.hessian import ClassifyHessians
+    from precond_cli.jobs.runner.batch import Job
+    from precond_cli.jobs.runner.operation import Task
 
-    points, labels = [], []
-    for dump in classify_dumps(matrix, gradient, device, warn):
-        show_dump(report, dump)
-        points += dump.points
-        labels += dump.labels
+    reporter = DumpReporter(report)
+    reporter.run(Job(ClassifyHessians(), [Task((matrix,), partner=gradient)], resources))
     if plot is not None:
         from precond_cli.cli.plots.landscape import draw_spectra
 
         with figures.drawing(plot, force=force) as figure:
-            draw_spectra(figure.add_subplot(title=printable(matrix)), points, labels)
-    return points
+            axes = figure.add_subplot(title=printable(matrix))
+            draw_spectra(axes, reporter.first_points, reporter.kinds.total())
+    return reporter.kinds
 
 
-def _check(points: Sequence["Point"], expected: str) -> None:
-    kinds = Counter(point.kind.value for point in points)
+def _check(kinds: "Counter[Kind]", expected: str) -> None:
     if set(kinds) != {expected}:
         found = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no point"
         print(f"precond: expected {expected}, found {found}", file=sys.stderr)

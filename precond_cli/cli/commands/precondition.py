@@ -6,8 +6,8 @@ import typer
 
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import METHOD, OUTPUT, argument, option
-from precond_cli.cli.reports.report import Report, progress
-from precond_cli.errors import InputError, error_context
+from precond_cli.cli.reports.report import Report
+from precond_cli.errors import InputError
 
 EXAMPLE = "precond precondition R.npy --alpha 4 --rescale -o result.h5"
 MANY = "Many files"
@@ -84,52 +84,31 @@ def precondition(
     quiet: shared.Quiet = False,
 ) -> None:
     """Precondition each row of R by the other rows. Without an output, only report."""
-    import os
+    from precond_cli.cli.reports.precondition import PreconditionReporter
+    from precond_cli.fisher.method import Method
+    from precond_cli.jobs.precondition import Precondition
+    from precond_cli.jobs.runner.batch import Destination, Job, make_tasks, read_list
+    from precond_cli.jobs.runner.minibatches import Reading
 
-    from precond_cli.cli.reports.precondition import Reporter
-    from precond_cli.fisher.settings import Settings
-    from precond_cli.formats.outputs import is_stdout
-    from precond_cli.jobs.runner import batch
-    from precond_cli.jobs.runner.engine import Engine
-    from precond_cli.jobs.runner.plan import Resources, parse_size
-
-    settings = Settings(
-        alpha,
-        lam,
-        rescale,
-        per_row_lambda,
-        precision,
-        eigs,
-        flatten,
-        batch_size,
-        mask,
-        append_ones,
-        transpose,
-    )
-    resources = Resources(device, threads, parse_size(max_memory))
-    inputs = [*(inputs or []), *(batch.read_list(from_list) if from_list else [])]
+    method = Method(alpha, lam, rescale, per_row_lambda, precision, eigs)
+    reading = Reading(flatten, batch_size, mask, append_ones, transpose)
+    resources = shared.resources(device, threads, max_memory)
+    inputs = [*(inputs or []), *(read_list(from_list) if from_list else [])]
     if not inputs:
         raise InputError("no input was given", hint="see `precond precondition --help`")
     shared.require_one_stdin(*inputs, mask, from_list)
-    destination = batch.Destination(output, diagnostics, out_dir, format, force)
-    tasks = batch.make_tasks(inputs, destination, shard)
+    destination = Destination(output, diagnostics, out_dir, format, force)
+    tasks = make_tasks(inputs, destination, shard)
     if keep_going and not out_dir and (output or diagnostics) and len(inputs) > 1:
         raise InputError("--keep-going needs an output for each input", hint="use --out-dir")
-    to_stdout = any(is_stdout(target.path) for task in tasks[:1] for target in task.targets)
-    report = Report(as_json=as_json, quiet=quiet, to_stderr=to_stdout)
-
-    with progress("Preconditioning", quiet=quiet) as show_progress:
-        reporter = Reporter(report, len(tasks), show_progress, keep_going=keep_going)
-        engine = None if scheduler else Engine(resources, reporter.tell)
-        if out_dir:
-            with error_context(out_dir):
-                os.makedirs(out_dir, exist_ok=True)
-        protected = [*inputs, *filter(None, [mask, from_list])]
-        to_do = batch.triage(tasks, settings, protected, reporter.tell, skip_existing=skip_existing)
-        if engine:
-            batch.run_here(to_do, settings, engine, reporter.tell)
-        elif scheduler:
-            from precond_cli.jobs.runner.cluster import run_on_cluster
-
-            run_on_cluster(scheduler, to_do, settings, resources, reporter.tell)
-    raise typer.Exit(reporter.finish())
+    job = Job(
+        Precondition(method, reading),
+        tasks,
+        resources,
+        protected=[*inputs, *filter(None, [from_list])],
+        out_dir=out_dir,
+        skip_existing=skip_existing,
+        scheduler=scheduler,
+    )
+    out = Report(as_json=as_json, quiet=quiet, to_stderr=job.writes_to_stdout)
+    raise typer.Exit(PreconditionReporter(out, method).run(job, keep_going=keep_going))

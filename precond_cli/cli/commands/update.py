@@ -1,13 +1,10 @@
 """`precond update`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import METHOD, OUTPUT, argument, option
-from precond_cli.cli.reports.report import Report, counted, number, progress, warn, wrote
-
-if TYPE_CHECKING:
-    from precond_cli.jobs.update import Request, Updated
+from precond_cli.cli.reports.report import Report
 
 EXAMPLE = "precond update inputs.npy gradients.npy --alpha 4 --lr 0.01 -o delta.npy"
 
@@ -46,54 +43,17 @@ def update(
     quiet: shared.Quiet = False,
 ) -> None:
     """Compute a layer's weight update, preconditioned on both sides."""
-    from precond_cli.fisher.settings import Settings
-    from precond_cli.formats.outputs import is_stdout
-    from precond_cli.jobs.runner.engine import Engine
-    from precond_cli.jobs.runner.plan import Resources, parse_size
-    from precond_cli.jobs.update import Request, update_files
+    from precond_cli.cli.reports.update import UpdateReporter
+    from precond_cli.fisher.method import Method
+    from precond_cli.jobs.runner.batch import Destination, Job, make_tasks
+    from precond_cli.jobs.runner.minibatches import Reading
+    from precond_cli.jobs.update import Update
 
     shared.require_one_stdin(inputs, gradients, mask)
-    settings = Settings(
-        alpha, rescale=True, flatten=flatten, batch_size=batch_size, mask=mask, transpose=transpose
-    )
-    request = Request(inputs, gradients, output, format, force, settings, lr, max_change)
-    engine = Engine(Resources(device, threads, parse_size(max_memory)), warn)
-    with progress("Updating", quiet=quiet):
-        updated = update_files(request, engine)
-    _report(request, updated, Report(as_json=as_json, quiet=quiet, to_stderr=is_stdout(output)))
-
-
-def _report(request: "Request", updated: "Updated", out: Report) -> None:
-    from precond_cli.cli.reports import describe
-
-    X, G, figures = updated.inputs, updated.gradients, updated.figures
-    common = {
-        "gradients": G.label,
-        "shape": [G.cols, X.cols],
-        "alpha": request.settings.alpha,
-        "lr": request.lr,
-        "max_change": request.max_change,
-        "device": updated.device,
-    }
-    for i, identity in enumerate(describe.identities(X, 0, X.count) if out.wants_json else ()):
-        out.record(identity | common | {k: describe.finite(v[i]) for k, v in figures.items()})
-
-    def span(name: str) -> str:
-        return describe.span(figures[name].min(), figures[name].max())
-
-    limit = f"--max-change {number(request.max_change)}" if request.max_change else "no limit"
-    angle = "undefined: a gradient is zero" if span("angle") == "nan" else f"{span('angle')}°"
-    out.line(f"{counted(X.count, 'update')} of {G.cols}×{X.cols}, the bias last", style="bold")
-    out.fields(
-        [
-            ("inputs", f"{X.label}: {describe.reading(X)}"),
-            ("gradients", f"{G.label}: {describe.reading(G)}"),
-            ("device", updated.device),
-            ("λ of inputs", f"{span('input_lambda')} ({describe.method(request.settings)})"),
-            ("λ of gradients", span("gradient_lambda")),
-            ("lr·Σ‖a‖‖b‖", span("change")),
-            ("limit's factor", f"{span('factor')} ({limit})"),
-            ("angle to plain gradient", angle),
-        ]
-    )
-    out.line(wrote([request.output]), style="green")
+    reading = Reading(flatten, batch_size, mask, transpose=transpose)
+    operation = Update(Method(alpha, rescale=True), reading, lr, max_change)
+    [task] = make_tasks([inputs], Destination(output, format=format, force=force), shard=None)
+    resources = shared.resources(device, threads, max_memory)
+    job = Job(operation, [task._replace(partner=gradients)], resources)
+    out = Report(as_json=as_json, quiet=quiet, to_stderr=job.writes_to_stdout)
+    UpdateReporter(out, operation).run(job)

@@ -1,14 +1,12 @@
 """`precond verify`."""
 
-from functools import cache
 from typing import Annotated, Any
 
 import typer
 
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import argument, option
-from precond_cli.cli.reports.report import Report, progress, warn
-from precond_cli.errors import ExitCode
+from precond_cli.cli.reports.report import Report
 
 EXAMPLE = "precond verify R.npy P.npy --alpha 4 --rescale"
 CHECK = "Check"
@@ -58,12 +56,11 @@ def verify(
     quiet: shared.Quiet = False,
 ) -> None:
     """Check every row of P against the definition, and say why it fails."""
-    from precond_cli.cli.reports.verify import report_findings
-    from precond_cli.fisher.settings import Settings
+    from precond_cli.cli.reports.verify import VerifyReporter
     from precond_cli.fisher.verify.judge import Tolerance
-    from precond_cli.jobs.runner.engine import Engine
-    from precond_cli.jobs.runner.plan import Resources, parse_size
-    from precond_cli.jobs.verify import Request, parse_rows, verify_files
+    from precond_cli.jobs.runner.batch import Job
+    from precond_cli.jobs.runner.operation import Task
+    from precond_cli.jobs.verify import Verify, parse_rows
 
     values = {"alpha": alpha, "lam": lam, "batch_size": batch_size, "mask": mask}
     switches = {
@@ -75,11 +72,8 @@ def verify(
     }
     given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
     given |= {name: True for name, is_on in switches.items() if is_on}
-    Settings(**given)  # Bad values are refused before any file is opened.
     shared.require_one_stdin(inputs, results, mask)
-    request = Request(inputs, results, given, Tolerance(method, rtol), parse_rows(rows))
-    engine = Engine(Resources(device, threads, parse_size(max_memory)), cache(warn))
-    with progress("Verifying", quiet=quiet) as show_progress:
-        out = Report(as_json=as_json, quiet=quiet)
-        passed = report_findings(verify_files(request, engine), out, show_progress)
-    raise typer.Exit(ExitCode.DONE if passed else ExitCode.CHECK_FAILED)
+    operation = Verify(given, Tolerance(method, rtol), parse_rows(rows))
+    resources = shared.resources(device, threads, max_memory)
+    job = Job(operation, [Task((inputs,), partner=results)], resources)
+    raise typer.Exit(VerifyReporter(Report(as_json=as_json, quiet=quiet)).run(job))

@@ -24,7 +24,7 @@ def check_plot(path: str | None, *, force: bool, inputs: Sequence[str] = ()) -> 
     """Refuse a `--plot` that could not be saved. `inputs` are files that it must not replace."""
     if path is None:
         return
-    from precond_cli.formats.storage.atomic import check_target
+    from precond_cli.formats.storage.targets import check_target
 
     if _format_of(path) not in _FORMATS:
         raise InputError("a picture's name must end in .png, .svg or .pdf", where=path)

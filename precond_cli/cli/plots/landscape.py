@@ -24,7 +24,6 @@ _STYLES = {
     Kind.UNDECIDED: ("P", "#e69f00"),
 }
 _GRID = 241
-_MAX_SPECTRA = 12
 _MAX_ARROWS = 60
 _MAX_TITLE = 70
 
@@ -42,7 +41,7 @@ def draw_result(
     points = [*result.points, *(point.nearby for point in result.points if point.nearby)]
     if len(loss.variables) > 2:
         if result.box is None:
-            draw_spectra(axes, points[:1], [""])
+            draw_spectra(axes, [("", points[0])], 1)
         else:
             _draw_ratios(axes, points)
         return
@@ -144,14 +143,13 @@ def _draw_ratios(axes: Axes, points: list[Point]) -> None:
     axes.grid(alpha=0.3)
 
 
-def draw_spectra(axes: Axes, points: Sequence[Point], labels: Sequence[str]) -> None:
-    """The eigenvalues in order, for the first few points."""
-    shown = points[:_MAX_SPECTRA]
-    for point, label in zip(shown, labels, strict=False):
+def draw_spectra(axes: Axes, shown: Sequence[tuple[str, Point]], total: int) -> None:
+    """The eigenvalues in order, for the first few of so many points, each with its label."""
+    for label, point in shown:
         name = f"{printable(label)}: {point.kind.value}" if label else point.kind.value
         ranks = range(1, len(point.eigenvalues) + 1)
         axes.plot(ranks, point.eigenvalues, "o-", markersize=4, linewidth=0.8, label=f" {name}")
-    sizes = [abs(value) for point in shown for value in point.eigenvalues if value]
+    sizes = [abs(value) for _, point in shown for value in point.eigenvalues if value]
     if sizes and max(sizes) > 100 * min(sizes):
         floor = max(min(sizes), 1e-8 * max(sizes))
         axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(floor)))
@@ -159,6 +157,4 @@ def draw_spectra(axes: Axes, points: Sequence[Point], labels: Sequence[str]) -> 
     axes.axhline(0, color="#777777", linewidth=0.8)
     axes.locator_params(axis="x", integer=True)
     axes.set(xlabel="rank", ylabel="eigenvalue")
-    axes.legend(
-        title=f"the first {len(shown)} of {len(points):,}" if points[len(shown) :] else None
-    )
+    axes.legend(title=f"the first {len(shown)} of {total:,}" if total > len(shown) else None)

@@ -1,9 +1,12 @@
 """The picture of `precond sweep`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from precond_cli.cli.plots.figures import drawing
 from precond_cli.cli.reports.report import counted, printable
+from precond_cli.jobs.runner.operation import Done
 from precond_cli.jobs.sweep import Swept
 
 _PANELS = (
@@ -14,27 +17,23 @@ _PANELS = (
 )
 
 
-def draw_sweep(matrices: list[Swept], path: str, *, force: bool) -> None:
+def draw_sweep(
+    blocks: list[Done[Swept]], alphas: Sequence[float], path: str, *, force: bool
+) -> None:
     """A line for the median matrix, and a band for the range."""
-    ordered = [sorted(swept.effects, key=lambda effect: effect.alpha) for swept in matrices]
-    alphas = [effect.alpha for effect in ordered[0]]
-    spreads = np.array(
-        [
-            [[[e.condition] * 3, [e.effective_rank] * 3, e.beta, [e.angle] * 3] for e in effects]
-            for effects in ordered
-        ]
-    )
-    labels = {swept.batching.label for swept in matrices}
+    order, rising = np.argsort(alphas), sorted(alphas)
+    _, *figures = map(np.concatenate, zip(*(b.figures.effects for b in blocks), strict=True))
+    labels = {block.batching.label for block in blocks}
     title = printable(labels.pop()) if len(labels) == 1 else counted(len(labels), "array")
-    if len(matrices) > 1:
-        title += f": the median and range of {len(matrices):,} matrices"
+    if (matrices := len(figures[0])) > 1:
+        title += f": the median and range of {matrices:,} matrices"
     with drawing(path, force=force, size=(8, 6)) as figure:
         figure.suptitle(title)
-        for k, (axes, (name, scale)) in enumerate(
-            zip(figure.subplots(2, 2).flat, _PANELS, strict=True)
-        ):
-            least, median, greatest = spreads[:, :, k].transpose(2, 0, 1)
-            axes.plot(alphas, np.median(median, axis=0), marker="o", markersize=4)
-            axes.fill_between(alphas, least.min(axis=0), greatest.max(axis=0), alpha=0.2)
+        grid = figure.subplots(2, 2).flat
+        for axes, (name, scale), values in zip(grid, _PANELS, figures, strict=True):
+            values = np.atleast_3d(values)[:, order]
+            median = np.median(values[..., values.shape[2] // 2], axis=0)
+            axes.plot(rising, median, marker="o", markersize=4)
+            axes.fill_between(rising, values.min(axis=(0, 2)), values.max(axis=(0, 2)), alpha=0.2)
             axes.set(title=name, xlabel="α", xscale="log", yscale=scale)
             axes.grid(alpha=0.3)

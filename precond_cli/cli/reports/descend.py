@@ -20,7 +20,7 @@ _IN_WORDS = {
 _MAX_SHOWN_ESCAPES = 5
 
 
-def as_json(run: Run) -> dict[str, Any]:
+def json_of(run: Run) -> dict[str, Any]:
     outcome = run.outcome
     return {
         "loss": run.loss.text,

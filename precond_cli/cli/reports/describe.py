@@ -1,12 +1,16 @@
 """Words that the reports on matrices share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from precond_cli.cli.reports.report import counted, number
-from precond_cli.fisher.settings import Settings
+import numpy as np
+from numpy.typing import NDArray
+
+from precond_cli.cli.reports.report import counted, in_flags, number
+from precond_cli.fisher.method import Method
 from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.jobs.runner.operation import Done
 
 MOST_LINES = 20  # Of a table with a line per array or matrix.
 
@@ -17,7 +21,7 @@ def shape(lengths: Sequence[int]) -> str:
 
 def reading(batching: Batching) -> str:
     """How an array was cut into matrices."""
-    settings = batching.settings
+    settings = batching.reading
     size = f"{counted(batching.batch, 'row')} × {counted(batching.cols, 'column')}"
     if batching.index_shape:
         kind = ("minibatch", "minibatches") if settings.batch_size else ("matrix", "matrices")
@@ -36,7 +40,7 @@ def reading(batching: Batching) -> str:
     return f"{size}, {batching.stored_type}" + (f" ({applying})" if applying else "")
 
 
-def method(settings: Settings) -> str:
+def method(settings: Method) -> str:
     shift = f"α = {number(settings.alpha, 7)}" if settings.alpha else f"λ = {settings.lam:.7g}"
     return shift + ", per row" * settings.per_row_lambda + ", rescaled" * settings.rescale
 
@@ -47,19 +51,35 @@ def span(least: float, greatest: float) -> str:
 
 def matrix(batching: Batching, ordinal: int) -> str:
     """The array's label, with the matrix's index if it has several."""
-    return (
-        f"{batching.label} {batching.indices(ordinal, 1)[0]}"
-        if batching.index_shape
-        else batching.label
-    )
+    [index] = batching.indices(ordinal, 1)
+    return f"{batching.label} {index}" if index else batching.label
 
 
-def identities(batching: Batching, first: int, count: int) -> list[dict[str, Any]]:
-    """The JSON fields that say which matrices these are."""
-    return [
-        {"input": batching.path, "name": batching.name, "index": index}
-        for index in batching.indices(first, count)
-    ]
+def identities(done: Done[Any]) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """For each matrix of a block: the JSON fields that say which it is, and its notices."""
+    batching = done.batching
+    notices: dict[int, list[str]] = {}
+    for side, found in zip(done.batchings, done.notices, strict=False):
+        for i, notice in found:
+            source = f"{side.label}: " * (len(done.batchings) > 1)
+            notices.setdefault(i, []).append(source + in_flags(notice.text))
+    for i, index in enumerate(batching.indices(done.first, done.count)):
+        yield {"input": batching.path, "name": batching.name, "index": index}, notices.get(i, [])
+
+
+class Ranges(dict[str, tuple[float, float]]):
+    """The least and the greatest of each figure so far. NaN does not count."""
+
+    def add(self, figures: Mapping[str, NDArray[Any]]) -> None:
+        for name, values in figures.items():
+            least, greatest = self.get(name, (np.inf, -np.inf))
+            least = np.fmin.reduce(values, axis=None, initial=least)
+            greatest = np.fmax.reduce(values, axis=None, initial=greatest)
+            if least <= greatest:
+                self[name] = least, greatest
+
+    def span(self, name: str) -> str:
+        return span(*self[name]) if name in self else ""
 
 
 def finite(value: float) -> float | None:

@@ -10,7 +10,6 @@ from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.landscape.point import Basis, Kind, Point
 
 if TYPE_CHECKING:
-    from precond_cli.jobs.hessian import Dump
     from precond_cli.landscape.critical_points import CriticalPoints
     from precond_cli.landscape.losses.loss import Loss
 
@@ -48,13 +47,13 @@ def _place(point: Point, digits: int) -> str:
     return f"({listed(texts)})"
 
 
-def _ratio(point: Point) -> str:
+def ratio(point: Point) -> str:
     return "-" if point.minimum_ratio is None else number(point.minimum_ratio, 3)
 
 
-def _signs(point: Point) -> str:
-    values = point.eigenvalues
-    return f"{sum(v > 0 for v in values)} / {values.count(0)} / {sum(v < 0 for v in values)}"
+def signs(point: Point) -> str:
+    positive, negative = point.signs
+    return f"{positive} / {point.eigenvalues.count(0)} / {negative}"
 
 
 def show_loss(report: Report, loss: "Loss", notes: Sequence[str]) -> None:
@@ -109,7 +108,7 @@ def _show_table(report: Report, result: "CriticalPoints") -> None:
             _place(point, digits),
             number(point.value or 0),
             spectrum(point),
-            _ratio(point),
+            ratio(point),
             vector(point.escape, 3) if point.escape else "",
         ]
         for point in shown
@@ -134,7 +133,7 @@ def _show_table(report: Report, result: "CriticalPoints") -> None:
 
 def _show_summary(report: Report, points: Sequence[Point]) -> None:
     """By loss and minimum ratio. With many variables, the coordinates tell a reader little."""
-    rows = Counter((number(p.value or 0, 6), _ratio(p), p.kind.value, _signs(p)) for p in points)
+    rows = Counter((number(p.value or 0, 6), ratio(p), p.kind.value, signs(p)) for p in points)
     headers = ["loss", "min ratio", "kind", "eigenvalues + / 0 / -", "points"]
     width = len(headers) - (len(rows) == len(points))
     cells = [[*row, f"{count:,}"][:width] for row, count in rows.items()]
@@ -147,8 +146,8 @@ def _mention_hidden(report: Report, rows: int) -> None:
         report.line(f"  … and {rows - _MAX_ROWS:,} more rows, with higher losses; --json has all")
 
 
-def _tally(points: Sequence[Point], *, shapes: bool = True) -> str:
-    counts = Counter((point.kind, point.continuum * shapes) for point in points)
+def tally(counts: Counter[tuple[Kind, int]]) -> str:
+    """By kind, and by the dimension of the continuum."""
     return ", ".join(f"{n:,} {describe(*what, plural=n > 1)}" for what, n in counts.items())
 
 
@@ -158,7 +157,8 @@ def _show_conclusion(
     if not result.points:
         report.line(f"No critical points{'' if result.complete else ' were found'}.", "bold")
     else:
-        report.line(f"Found {_tally(result.points, shapes=not summarised)}.", "bold")
+        counts = Counter((p.kind, 0 if summarised else p.continuum) for p in result.points)
+        report.line(f"Found {tally(counts)}.", "bold")
         if summarised:
             report.line("--json has their coordinates.")
         elif any(point.continuum for point in result.points):
@@ -194,7 +194,7 @@ def show_point(report: Report, point: Point, curvature: Sequence[tuple[str, str]
         fields += [("" if i else "Hessian", line) for i, line in enumerate(lines)]
     if point.eigenvalues:
         fields.append(("eigenvalues", spectrum(point, 10)))
-        fields.append(("minimum ratio", f"{_ratio(point)} (+ / 0 / -: {_signs(point)})"))
+        fields.append(("minimum ratio", f"{ratio(point)} (+ / 0 / -: {signs(point)})"))
     fields += curvature
     notes = ["degenerate"] if point.degenerate and point.kind is not Kind.NOT_CRITICAL else []
     notes += [f"on a continuum of dimension {point.continuum}"] if point.continuum else []
@@ -210,37 +210,3 @@ def show_point(report: Report, point: Point, curvature: Sequence[tuple[str, str]
         place = vector(point.nearby.at or (), 15)
         fields.append(("next to it", f"{point.nearby.kind.value} at {place}"))
     report.fields(fields)
-
-
-def show_dump(report: Report, dump: "Dump") -> None:
-    array, points = dump.array, dump.points
-    assumed = points[0].gradient is None
-    if report.wants_json:
-        for index, point in zip(dump.indices, points, strict=True):
-            source = {"input": array.path, "name": array.name, "index": index}
-            checks = {"gradient_assumed_zero": assumed, "device": dump.device}
-            report.record(source | point.as_json() | checks)
-    if not report.wants_text:
-        return
-    n = array.shape[-1]
-    reading = "a Hessian" if len(array.shape) == 2 else counted(len(points), "Hessian")
-    report.line(
-        f"{array.label}: {reading} of {n:,} × {n:,}, {array.stored_type}, {dump.device}", "bold"
-    )
-    if len(array.shape) == 2:
-        show_point(report, points[0])
-        return
-    rows = [
-        [
-            ",".join(map(str, index)),
-            point.kind.value,
-            _ratio(point),
-            _signs(point),
-            spectrum(point, 4),
-        ]
-        for index, point in zip(dump.indices, points, strict=True)
-    ]
-    report.table(["index", "kind", "min ratio", "+ / 0 / -", "eigenvalues"], rows)
-    report.line(f"Found {_tally(points)}.")
-    if assumed:
-        report.line("The gradients were assumed zero; check them with --gradient.")

@@ -4,12 +4,12 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TextIO
 
-from precond_cli.errors import PrecondError
+from precond_cli.errors import GpuError, Notice, PrecondError, spelled
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -37,11 +37,26 @@ def wrote(paths: Sequence[str]) -> str:
     return f"Wrote {' and '.join(names) if len(names) <= 2 else counted(len(names), 'file')}."
 
 
+def flag(parameter: str) -> str:
+    return {"lam": "--lambda", "variables": "--vars"}.get(
+        parameter, f"--{parameter}".replace("_", "-")
+    )
+
+
+def in_flags(text: str) -> str:
+    return spelled(text, flag)
+
+
 def error(problem: PrecondError) -> None:
-    print(f"precond: error: {printable(str(problem))}", file=sys.stderr)
-    if problem.hint:
-        for line in f"hint: {problem.hint}".split("\n"):
-            print(f"  {printable(line)}", file=sys.stderr)
+    message, hint = problem.worded(flag)
+    hint = hint or ("try --device cpu" if isinstance(problem, GpuError) else None)
+    print(f"precond: error: {printable(message)}", file=sys.stderr)
+    for line in f"hint: {hint}".split("\n") if hint else ():
+        print(f"  {printable(line)}", file=sys.stderr)
+
+
+def notify(notice: Notice) -> None:
+    warn(in_flags(notice.text))
 
 
 def warn(message: str) -> None:
@@ -52,6 +67,7 @@ class Report:
     """A command's report. `record` prints only with --json, and the other methods only without."""
 
     def __init__(self, *, as_json: bool, quiet: bool, to_stderr: bool = False) -> None:
+        self.is_quiet = quiet
         self.wants_json = as_json and not quiet
         self.wants_text = not as_json and not quiet
         self._to_stderr = to_stderr
@@ -62,7 +78,10 @@ class Report:
         # Looked up each time, because a progress bar swaps these to print above itself.
         return sys.stderr if self._to_stderr else sys.stdout
 
-    def record(self, *objects: Mapping[str, Any]) -> None:
+    def record(self, fields: Mapping[str, Any]) -> None:
+        self.records([fields])
+
+    def records(self, objects: Iterable[Mapping[str, Any]]) -> None:
         if self.wants_json:
             self._stream.writelines(json.dumps(o, allow_nan=False) + "\n" for o in objects)
             self._stream.flush()

@@ -1,13 +1,17 @@
 """The report of `precond verify`."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from precond_cli.cli.reports import describe
 from precond_cli.cli.reports.report import Report, counted, number
-from precond_cli.errors import InputError
-from precond_cli.jobs.summary import name_rows
+from precond_cli.cli.reports.reporter import Reporter
+from precond_cli.errors import ExitCode, InputError
+from precond_cli.fisher.diagnostics import name_rows
+from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.jobs.runner.operation import Done
 from precond_cli.jobs.verify import Finding
 
 FAILURES_SHOWN = 5
@@ -19,58 +23,66 @@ _FAULTS = {
 }
 
 
-def report_findings(
-    findings: Iterable[Finding], out: Report, show_progress: Callable[[float | None], None]
-) -> bool:
-    """Returns whether everything passed."""
-    matrices = rows = failed_matrices = failed_rows = 0
-    worst: Finding | None = None
-    for finding in findings:
-        matrices, rows = matrices + 1, rows + finding.checked_rows
-        worst = max(worst or finding, finding, key=_severity)
-        if out.wants_json:
-            out.record(_record(finding))
-        if finding.faults:
-            failed_matrices += 1
-            failed_rows += len(finding.failed_rows)
-            if failed_matrices <= FAILURES_SHOWN:
-                _print_card(finding, out)
-        if finding.batching.name is None:
-            show_progress((finding.ordinal + 1) / finding.batching.count)
-    if worst is None:
-        raise InputError("there is nothing to check")
-    if matrices == 1 and not failed_matrices:
-        _print_card(worst, out)
-    elif matrices > 1:
-        total = counted(matrices, "matrix", "matrices")
-        if failed_matrices:
-            tally = f"{failed_matrices:,} of {total}, {failed_rows:,} of {counted(rows, 'row')}"
-            out.line(f"FAIL  {tally}", style="bold red")
-        else:
-            out.line(f"PASS  all {total}, {counted(rows, 'row')}", style="bold green")
-        place = f"row {worst.worst_row} of {describe.matrix(worst.batching, worst.ordinal)}"
-        out.fields([*_terms(worst), ("worst", f"{number(worst.errors[2], 2)}, in {place}")])
-    return not failed_matrices
+class VerifyReporter(Reporter[list[Finding]]):
+    activity = "Verifying"
+
+    def __init__(self, out: Report) -> None:
+        super().__init__(out)
+        self._all: Counter[str] = Counter()
+        self._failed: Counter[str] = Counter()
+        self._worst: tuple[Batching, Finding] | None = None
+
+    def add(self, done: Done[list[Finding]]) -> None:
+        if self.out.wants_json:
+            about = list(describe.identities(done))
+            self.out.records(_record(f, *about[f.ordinal - done.first]) for f in done.figures)
+        for finding in done.figures:
+            self._all["matrices"] += 1
+            self._all["rows"] += finding.checked_rows
+            if not self._worst or _severity(finding) > _severity(self._worst[1]):
+                self._worst = done.batching, finding
+            if finding.faults:
+                self._failed.update(matrices=1, rows=len(finding.failed_rows))
+                if self._failed["matrices"] <= FAILURES_SHOWN:
+                    _print_card(done.batching, finding, self.out)
+
+    def summarise(self) -> ExitCode:
+        if self._worst is None:
+            raise InputError("there is nothing to check")
+        out, failed, (batching, worst) = self.out, self._failed, self._worst
+        if self._all["matrices"] > 1:
+            matrices = counted(self._all["matrices"], "matrix", "matrices")
+            rows = counted(self._all["rows"], "row")
+            if failed:
+                tally = f"{failed['matrices']:,} of {matrices}, {failed['rows']:,} of {rows}"
+                out.line(f"FAIL  {tally}", style="bold red")
+            else:
+                out.line(f"PASS  all {matrices}, {rows}", style="bold green")
+            place = f"row {worst.worst_row} of {describe.matrix(batching, worst.ordinal)}"
+            error = f"{number(worst.errors[2], 2)}, in {place}"
+            out.fields([*_terms(batching, worst), ("worst", error)])
+        elif not failed:
+            _print_card(batching, worst, out)
+        return ExitCode.CHECK_FAILED if failed else ExitCode.DONE
 
 
 def _severity(finding: Finding) -> float:
     return math.inf if math.isnan(finding.errors[2]) else finding.errors[2]
 
 
-def _terms(finding: Finding) -> Iterator[tuple[str, str]]:
-    tolerance = finding.tolerance
-    yield "read as", describe.reading(finding.batching)
-    method = describe.method(finding.batching.settings)
-    yield "against", f"{method}; {tolerance.method} reference, rtol {number(tolerance.limit)}"
+def _terms(batching: Batching, finding: Finding) -> Iterator[tuple[str, str]]:
+    tolerance, method = finding.tolerance, describe.method(finding.method)
+    yield "read as", describe.reading(batching)
+    yield "against", f"{method}; {tolerance.reference} reference, rtol {number(tolerance.limit)}"
 
 
-def _print_card(finding: Finding, out: Report) -> None:
-    title = describe.matrix(finding.batching, finding.ordinal)
+def _print_card(batching: Batching, finding: Finding, out: Report) -> None:
+    title = describe.matrix(batching, finding.ordinal)
     failed, checked = finding.failed_rows, counted(finding.checked_rows, "row")
     least, median, greatest = (number(error, 2) for error in finding.errors)
     errors = least if least == greatest else f"{least} to {greatest}, median {median}"
     lines = [
-        *_terms(finding),
+        *_terms(batching, finding),
         ("row errors", errors),
         ("worst row", str(finding.worst_row)),
     ]
@@ -87,14 +99,14 @@ def _print_card(finding: Finding, out: Report) -> None:
     out.fields(lines)
 
 
-def _record(finding: Finding) -> dict[str, Any]:
+def _record(finding: Finding, identity: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
     explanation: dict[str, Any] | None = None
     if why := finding.explanation:
         recovered = {"alpha": why.alpha, "lambda": why.lam, "rescaled": why.rescaled}
         explanation = {"cause": why.cause, "message": why.message}
         explanation |= recovered if why.alpha else {}
     return {
-        **describe.identities(finding.batching, finding.ordinal, 1)[0],
+        **identity,
         "passed": not finding.faults,
         "max_error": describe.finite(finding.errors[2]),
         "median_error": describe.finite(finding.errors[1]),
@@ -103,6 +115,7 @@ def _record(finding: Finding) -> dict[str, Any]:
         "failed_rows": len(finding.failed_rows),
         "faults": finding.faults,
         "rtol": finding.tolerance.limit,
-        "method": finding.tolerance.method,
+        "method": finding.tolerance.reference,
         "explanation": explanation,
+        "warnings": warnings,
     }

@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from precond_cli.backends.base import Array
-from precond_cli.fisher.inverse import diagonal
+from precond_cli.backends.base import Array, diagonal
+from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR
+from precond_cli.fisher.panels import Solution
 from precond_cli.fisher.refine import approximate_solver, dots, iterate, norms, times_definition
-from precond_cli.fisher.settings import NEGLIGIBLE_TRACE, TRACE_FLOOR
-from precond_cli.fisher.solver import Solution
 from precond_cli.fisher.stack import Panel, Rows, Stack
 from precond_cli.fisher.verify.comparison import DD, QQ, RR, Comparison, row_sums
 from precond_cli.fisher.verify.direct import direct_rows
@@ -34,30 +33,30 @@ def compare_certified(solution: Solution, P: Stack, rounding: float, rtol: float
 class _Certifier:
     def __init__(self, solution: Solution, P: Stack, rounding: float, rtol: float) -> None:
         self.solution, self.P, self.rtol = solution, P, rtol
-        self.R, self.settings = R, settings = solution.R, solution.settings
+        self.R, self.method = R, method = solution.S.R, solution.method
         self.xp = xp = R.backend.xp
         self.comparison = Comparison(R, rounding)
         self.K = None if R.is_wide else R.sum(lambda panel: panel.X.mT @ panel.X)
-        if self.K is None or settings.per_row_lambda:
+        if self.K is None or method.per_row_lambda:
             self.squares = xp.zeros(R.shape[:2])
             for rows, _, X in R:
                 self.squares[:, rows] += dots(X, X)[..., 0]
         self.trace = (self.squares if self.K is None else diagonal(self.K)).sum(1, keepdims=True)
         self.mu = xp.broadcast_to(self._shift(), R.shape[:2])
-        self.unit = solution.scale[:, None] * (R.N - 1)  # The reference is q = unit · u.
-        negligible = settings.rescale & (R.backend.to_host(self.trace)[:, 0] < NEGLIGIBLE_TRACE)
+        self.unit = solution.scale * (R.N - 1)  # The reference is q = unit · u.
+        negligible = method.rescale & (R.backend.to_host(self.trace)[:, 0] < NEGLIGIBLE_TRACE)
         self.unchanged = np.flatnonzero((R.real_rows < 2) | negligible)
 
     def _shift(self) -> Array:
-        xp, settings, N, D = self.xp, self.settings, self.R.N, self.R.shape[2]
-        if settings.alpha is None:
-            return xp.asarray((N - 1) * settings.lam)
-        if not settings.per_row_lambda:
-            return (N - 1) * settings.alpha * xp.maximum(self.trace, TRACE_FLOOR) / (N * D)
+        xp, method, N, D = self.xp, self.method, self.R.N, self.R.shape[2]
+        if method.alpha is None:
+            return xp.asarray((N - 1) * method.lam)
+        if not method.per_row_lambda:
+            return (N - 1) * method.alpha * xp.maximum(self.trace, TRACE_FLOOR) / (N * D)
         others = xp.zeros_like(self.squares)  # The rows before each, plus the rows after it.
         others[:, 1:] = self.squares[:, :-1].cumsum(axis=1)
         others[:, :-1] += self.squares[:, :0:-1].cumsum(axis=1)[:, ::-1]
-        return settings.alpha * xp.maximum(others, TRACE_FLOOR) / D
+        return method.alpha * xp.maximum(others, TRACE_FLOOR) / D
 
     def run(self) -> Comparison:
         if self.R.is_wide:
@@ -65,12 +64,12 @@ class _Certifier:
         else:
             for _ in self.R.map(self._check_rows):
                 pass
-        if self.settings.rescale:
+        if self.method.rescale:
             self.comparison.rescale(self.R.backend.to_host(self.trace)[:, 0])
         return self.comparison
 
     def _reference(self, panel: Panel) -> Array:
-        Q = self.solution.panel(panel, np.float64)
+        Q = self.solution.panel_of_P(panel, np.float64)[0]
         if len(self.unchanged):
             Q[self.unchanged] = panel.X[self.unchanged]
         return Q
@@ -80,7 +79,7 @@ class _Certifier:
 
     def _check_rows(self, panel: Panel) -> None:
         """A panel of a tall R, where A_n q = μ q + K q − r (r·q)."""
-        rows, _, X = panel
+        rows, X = panel.rows, panel.X
         Q, P = self._reference(panel), self._given(panel)
         residual = Q @ self.K
         residual += self.mu[:, rows, None] * Q
@@ -157,7 +156,7 @@ class _Certifier:
             return mu * V + V @ K[i] - r * dots(r, V)
 
         times_A = times_through_K if through_K else partial(times_definition, R, rows, mu)
-        solver = approximate_solver(self.solution.inverse, i, R, rows, r)
+        solver = approximate_solver(self.solution.S, i, R, rows, r)
         u, _ = iterate(times_A, solver, r)
         # For any d, the error of u is d plus A_n⁻¹ of what d leaves of the residual.
         residual = r - times_A(u)
@@ -165,6 +164,6 @@ class _Certifier:
         bound = (norms(d) + norms(residual - times_A(d)) / floor) / norms(u)
         left = np.flatnonzero(~R.backend.to_host(bound <= CERTAIN))
         if len(left):
-            plain = replace(self.settings, rescale=False)
+            plain = replace(self.method, rescale=False)
             u[left] = direct_rows(R, rows[left], plain) / (R.real_rows[0] - 1)
         return u

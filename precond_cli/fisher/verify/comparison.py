@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Array
+from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
 from precond_cli.fisher.refine import dots
-from precond_cli.fisher.settings import NEGLIGIBLE_TRACE, Settings
 from precond_cli.fisher.stack import Rows, Stack
 from precond_cli.fisher.verify.direct import direct_rows
 
@@ -31,6 +31,7 @@ class Comparison:
         compact = np.float64 if R.is_whole else np.float32  # A streamed R can have 10⁷ rows.
         self._off, self._along, self.ru = np.zeros((3, *R.shape[:2]), compact)
         self.backwards = np.zeros(R.shape[:2], bool)  # Where pᵀr < 0.
+        self.row_squares = np.zeros(R.shape[:2])
         self._bands: list[NDArray[Any]] = []
         self._stretch: NDArray[Any] | None = None
 
@@ -44,6 +45,7 @@ class Comparison:
         self.ru[at] = rq / self._be.to_host(unit)
         slack = np.sqrt(rr) * (4 * self._rounding * np.sqrt(qq) + self._subnormal)
         self.backwards[at] = rq + rd < -slack
+        self.row_squares[at] = rr
         self._bands.append(qq.sum(axis=-1))
 
     def rescale(self, trace: NDArray[Any]) -> None:
@@ -62,21 +64,22 @@ class Comparison:
 
 
 def compare_directly(
-    R: Stack, P: Stack, settings: Settings, rounding: float, chosen: NDArray[np.bool_]
+    R: Stack, P: Stack, method: Method, rounding: float, chosen: NDArray[np.bool_]
 ) -> Comparison:
     """Compare the chosen rows with a solve each. Rescaling needs every row solved."""
     R.require_finite()
     comparison, xp = Comparison(R, rounding), R.backend.xp
     for i in np.flatnonzero(chosen.any(axis=1)).tolist():
         matrix, N = R.matrix(i), int(R.real_rows[i])
-        rows = np.flatnonzero(chosen[i] | settings.rescale)
+        rows = np.flatnonzero(chosen[i] | method.rescale)
         r = matrix.take(rows)
         trace = float(dots(r, r).sum())
         q, unit = r, np.inf
-        if N > 1 and not (settings.rescale and trace < NEGLIGIBLE_TRACE):
-            q = direct_rows(matrix, rows, settings)
-            scale = (trace / float(dots(q, q).sum())) ** 0.5 if settings.rescale else 1
+        if N > 1 and not (method.rescale and trace < NEGLIGIBLE_TRACE):
+            q = direct_rows(matrix, rows, method)
+            scale = (trace / float(dots(q, q).sum())) ** 0.5 if method.rescale else 1
             q, unit = q * scale, scale * (N - 1)
         sums = xp.stack(row_sums(r, P.matrix(i).take(rows), q))
         comparison.record(rows, sums, xp.asarray(unit), i)
+    comparison.row_squares = R.backend.to_host(R.row_squares())
     return comparison

@@ -9,9 +9,10 @@ import numpy as np
 
 from precond_cli.backends.base import Array
 from precond_cli.errors import NumericalError
+from precond_cli.fisher.diagnostics import smoothed_eigenvalues
+from precond_cli.fisher.method import TRACE_FLOOR, Method
+from precond_cli.fisher.panels import prepare
 from precond_cli.fisher.refine import dots, norms
-from precond_cli.fisher.settings import TRACE_FLOOR, Settings
-from precond_cli.fisher.solver import Solution
 from precond_cli.fisher.stack import Stack
 
 FIT_STEPS = 10
@@ -27,59 +28,58 @@ class Explanation:
     rescaled: bool | None = None
 
 
-def explain(R: Stack, P: Array, settings: Settings, rtol: float) -> Explanation | None:
+def explain(R: Stack, P: Array, method: Method, rtol: float) -> Explanation | None:
     """R holds one matrix, whole and without padding, and P is 2-D."""
     if not R.backend.xp.isfinite(P).all():
         return Explanation("not-finite", "P holds a NaN or an infinity.")
     if R.shape[1] < 2 or not R.whole.X.any():
         return None
-    plain = Settings(settings.alpha, settings.lam, settings.rescale, settings.per_row_lambda)
+    plain = Method(method.alpha, method.lam, method.rescale, method.per_row_lambda)
     with suppress(NumericalError):
         return next(_Diagnosis(R, P, plain, rtol).explanations(), None)
     return None
 
 
 class _Diagnosis:
-    def __init__(self, R: Stack, P: Array, settings: Settings, rtol: float) -> None:
-        self.R, self.X, self.settings, self.rtol = R, R.whole.X[0], settings, rtol
+    def __init__(self, R: Stack, P: Array, method: Method, rtol: float) -> None:
+        self.R, self.X, self.method, self.rtol = R, R.whole.X[0], method, rtol
         self.P, self.xp = P.astype(np.float64), R.backend.xp
         self.trace = float(dots(self.X, self.X).sum())
         self.lam_per_alpha = max(self.trace, TRACE_FLOOR) / self.X.size
-        self.alpha = settings.alpha or self._lambda_of(settings) / self.lam_per_alpha
+        self.alpha = method.alpha or self._lambda_of(method) / self.lam_per_alpha
 
-    def _lambda_of(self, settings: Settings) -> float:
-        return settings.lam or (settings.alpha or 0) * self.lam_per_alpha
+    def _lambda_of(self, method: Method) -> float:
+        return method.lam or (method.alpha or 0) * self.lam_per_alpha
 
     def explanations(self) -> Iterator[Explanation]:
         """The simplest first."""
         if self._matches(self.X):
             yield Explanation("unchanged", "P is R itself: it was not preconditioned.")
-        expected = self._predict(self.settings)
+        expected = self._predict(self.method)
         if self.X.shape[0] == self.X.shape[1] and self._matches(expected.T):
             yield Explanation("transposed", "P is the transpose of the right result.")
         with suppress(NumericalError):
             if self._matches(
-                self._predict(self.settings, R=Stack.of(self.R.backend, self.X.T[None])).T
+                self._predict(self.method, R=Stack.of(self.R.backend, self.X.T[None])).T
             ):
                 yield Explanation(
                     "transposed",
                     "P was made with the samples along the other axis. Toggle --transpose.",
                 )
-        if self._matches(self._predict(self.settings, with_beta=False)):
-            yield self._missing_beta(self.settings)
-        if self._is_float32_rounding(self.settings, expected):
-            yield Explanation("rounding", self._rounding_message(self.settings))
+        if self._matches(self._predict(self.method, with_beta=False)):
+            yield self._missing_beta(self.method)
+        if self._is_float32_rounding(self.method, expected):
+            yield Explanation("rounding", self._rounding_message(self.method))
         for with_beta, per_row in ((True, False), (True, True), (False, False)):
             with suppress(NumericalError):
                 yield from self._other_settings(with_beta, per_row)
 
-    def _predict(self, settings: Settings, with_beta: bool = True, R: Stack | None = None) -> Array:
+    def _predict(self, method: Method, with_beta: bool = True, R: Stack | None = None) -> Array:
         R = R or self.R
-        solution = Solution(R, replace(settings, rescale=False))
-        P = solution.panel(R.whole, np.float64)[0]
+        (P,), weights = prepare(R, replace(method, rescale=False)).panel_of_P(R.whole, np.float64)
         if not with_beta:
-            P /= solution.diagnostics(np.float64).beta[0, :, None]
-        return self._rescaled(P) if settings.rescale else P
+            P /= weights.beta[0, :, None]
+        return self._rescaled(P) if method.rescale else P
 
     def _rescaled(self, P: Array) -> Array:
         return P * (self.trace / dots(P, P).sum()) ** 0.5
@@ -95,31 +95,30 @@ class _Diagnosis:
         if not self._errors(self.P, fitted).mean() < max(0.1, self.rtol):
             return
         candidates = [
-            (settings, self._predict(settings, with_beta))
-            for settings in self._spellings(alpha, per_row)
+            (method, self._predict(method, with_beta)) for method in self._spellings(alpha, per_row)
         ]
-        for (settings, P), rescale in product(candidates, (False, True)):
-            settings = replace(settings, rescale=rescale)
+        for (method, P), rescale in product(candidates, (False, True)):
+            method = replace(method, rescale=rescale)
             if self._matches(self._rescaled(P) if rescale else P):
-                yield self._made_with(settings) if with_beta else self._missing_beta(settings)
+                yield self._made_with(method) if with_beta else self._missing_beta(method)
         if not with_beta:
             return
-        for (settings, P), rescale in product(candidates[:2], (False, True)):
-            settings = replace(settings, rescale=rescale)
+        for (method, P), rescale in product(candidates[:2], (False, True)):
+            method = replace(method, rescale=rescale)
             # Through the noise of rounding, a fit this near does not show other settings.
-            is_as_given = abs(alpha / self.alpha - 1) < 0.02 and rescale == self.settings.rescale
-            if is_as_given and not self.settings.per_row_lambda:
+            is_as_given = abs(alpha / self.alpha - 1) < 0.02 and rescale == self.method.rescale
+            if is_as_given and not self.method.per_row_lambda:
                 continue
-            if self._is_float32_rounding(settings, self._rescaled(P) if rescale else P):
+            if self._is_float32_rounding(method, self._rescaled(P) if rescale else P):
                 message = (
-                    f"P was made with {_flags(settings)}, and fails with those too. "
-                    + self._rounding_message(settings)
+                    f"P was made with {_flags(method)}, and fails with those too. "
+                    + self._rounding_message(method)
                 )
-                yield self._with_settings("settings", message, settings)
-        for settings, P in candidates:
+                yield self._with_settings("settings", message, method)
+        for method, P in candidates:
             if scale != 0 and self._matches(scale * P):
-                message = f"P is {scale:.6g} times the result of {_flags(settings)}."
-                yield self._with_settings("scale", message, settings)
+                message = f"P is {scale:.6g} times the result of {_flags(method)}."
+                yield self._with_settings("scale", message, method)
 
     def _fit(self, with_beta: bool, per_row: bool) -> tuple[float, float, Array]:
         """The α and the scale that bring the prediction nearest to P, and that prediction."""
@@ -127,7 +126,7 @@ class _Diagnosis:
         alpha = self._first_guess(with_beta)
         for _ in range(FIT_STEPS):
             here, near = (
-                self._predict(Settings(a, per_row_lambda=per_row), with_beta)
+                self._predict(Method(a, per_row_lambda=per_row), with_beta)
                 for a in (alpha, alpha * (1 + step))
             )
             # Gauss–Newton in log α, on the rows' relative errors, which rounding hardly biases.
@@ -159,29 +158,29 @@ class _Diagnosis:
         a, b = np.linalg.lstsq(inner[:, :2] / sizes, inner[:, 2])[0] / sizes
         return float(a), float(b)
 
-    def _spellings(self, alpha: float, per_row: bool) -> list[Settings]:
+    def _spellings(self, alpha: float, per_row: bool) -> list[Method]:
         """The fitted value as --alpha and as --lambda, the roundest and nearest first."""
         ranked = []
         for digits in (2, 4, 7):
             for name, value in (("alpha", alpha), ("lam", alpha * self.lam_per_alpha)):
                 rounded = float(f"{value:.{digits}g}")
                 if name == "alpha" or not per_row:
-                    spelt = Settings(rounded) if name == "alpha" else Settings(lam=rounded)
+                    spelt = Method(rounded) if name == "alpha" else Method(lam=rounded)
                     distance = abs(rounded / value - 1)
                     ranked.append((digits, distance, replace(spelt, per_row_lambda=per_row)))
         return list(dict.fromkeys(spelt for *_, spelt in sorted(ranked, key=lambda r: r[:2])))
 
-    def _is_float32_rounding(self, settings: Settings, expected: Array) -> bool:
+    def _is_float32_rounding(self, method: Method, expected: Array) -> bool:
         """Does the textbook formula in float32 err as much as P does, and on the same rows?"""
-        if settings.per_row_lambda:
+        if method.per_row_lambda:
             return False
         xp, errors = self.xp, self._errors(self.P, expected)
         N, D = self.X.shape
-        lam = self._lambda_of(settings)
+        lam = self._lambda_of(method)
         trials = []
         for by_rows, seed in product({N <= D, N <= D and D > 4096}, range(3)):  # Both usual sides.
             P = self._float32_formula(lam, by_rows, seed)
-            trials.append(self._errors(self._rescaled(P) if settings.rescale else P, expected))
+            trials.append(self._errors(self._rescaled(P) if method.rescale else P, expected))
         ours = xp.nan_to_num(xp.stack(trials), nan=1)  # A breakdown is an error of any size.
         worst = ours.max(axis=0)
         ceiling = xp.maximum(LIKE_FLOAT32 * xp.maximum(worst, xp.median(worst)), self.rtol)
@@ -211,32 +210,30 @@ class _Diagnosis:
             P[rows, cols] = Q * (1 + gamma / (N - 1 - gamma))
         return P
 
-    def _rounding_message(self, settings: Settings) -> str:
-        solution = Solution(self.R, replace(settings, eigs=True))
-        eigenvalues = solution.eigenvalues
-        assert eigenvalues is not None
+    def _rounding_message(self, method: Method) -> str:
+        eigenvalues = smoothed_eigenvalues(self.R, self.R.gram(), method)
         return (
             f"Rounding: at condition number {eigenvalues[0, 0] / eigenvalues[0, -1]:.2g}, "
             "the textbook formula errs this much in float32."
         )
 
-    def _made_with(self, settings: Settings) -> Explanation:
-        message = f"P was made with other settings. It passes with: {_flags(settings)}"
-        return self._with_settings("settings", message, settings)
+    def _made_with(self, method: Method) -> Explanation:
+        message = f"P was made with other settings. It passes with: {_flags(method)}"
+        return self._with_settings("settings", message, method)
 
-    def _missing_beta(self, settings: Settings) -> Explanation:
+    def _missing_beta(self, method: Method) -> Explanation:
         message = (
-            f"P is Q = R (λI + RᵀR/(N−1))⁻¹ for {_flags(settings)}: "
+            f"P is Q = R (λI + RᵀR/(N−1))⁻¹ for {_flags(method)}: "
             "its rows lack the leave-one-out factor β."
         )
-        return self._with_settings("missing-beta", message, settings)
+        return self._with_settings("missing-beta", message, method)
 
-    def _with_settings(self, cause: str, message: str, settings: Settings) -> Explanation:
-        lam = self._lambda_of(settings)
-        alpha = settings.alpha or lam / self.lam_per_alpha
-        return Explanation(cause, message, alpha, lam, settings.rescale)
+    def _with_settings(self, cause: str, message: str, method: Method) -> Explanation:
+        lam = self._lambda_of(method)
+        alpha = method.alpha or lam / self.lam_per_alpha
+        return Explanation(cause, message, alpha, lam, method.rescale)
 
 
-def _flags(settings: Settings) -> str:
-    shift = f"--alpha {settings.alpha:.7g}" if settings.alpha else f"--lambda {settings.lam:.7g}"
-    return shift + " --rescale" * settings.rescale + " --per-row-lambda" * settings.per_row_lambda
+def _flags(method: Method) -> str:
+    shift = f"--alpha {method.alpha:.7g}" if method.alpha else f"--lambda {method.lam:.7g}"
+    return shift + " --rescale" * method.rescale + " --per-row-lambda" * method.per_row_lambda

@@ -1,15 +1,16 @@
 """Whether each matrix of a given P passes, and what is wrong with its rows if not."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from precond_cli.errors import InputError
-from precond_cli.fisher.settings import Settings, require_positive
-from precond_cli.fisher.solver import Solution
-from precond_cli.fisher.stack import Stack
+from precond_cli.errors import InputError, parameter
+from precond_cli.fisher.diagnostics import Notices, warnings_about
+from precond_cli.fisher.method import Method, require_positive
+from precond_cli.fisher.panels import Solution, prepare
+from precond_cli.fisher.stack import Panel, Stack
 from precond_cli.fisher.verify.certified import compare_certified
 from precond_cli.fisher.verify.comparison import Comparison, compare_directly
 
@@ -20,14 +21,15 @@ DEFAULT_RTOL = 1e-4
 class Tolerance:
     """What P is held to."""
 
-    method: str = "certified"
+    reference: str = "certified"
     rtol: float | None = None
     rounding: float = 2.0**-24  # The unit roundoff of the type that P is stored in.
 
     def __post_init__(self) -> None:
-        require_positive("--rtol", self.rtol)
-        if self.method not in ("certified", "direct"):
-            raise InputError(f"--method must be certified or direct, not {self.method!r}")
+        require_positive("rtol", self.rtol)
+        if self.reference not in ("certified", "direct"):
+            cause = f"{parameter('method')} must be certified or direct, not {self.reference!r}"
+            raise InputError(cause)
 
     @property
     def limit(self) -> float:
@@ -40,7 +42,8 @@ class RowChecks:
 
     errors: NDArray[Any]
     checked: NDArray[np.bool_]
-    faults: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
+    faults: dict[str, NDArray[np.bool_]]
+    warnings: Notices
 
     @property
     def failed(self) -> NDArray[np.bool_]:
@@ -57,7 +60,7 @@ class RowChecks:
 def judge(
     R: Stack,
     P: Stack | None,
-    settings: Settings,
+    method: Method,
     tolerance: Tolerance,
     *,
     checked: NDArray[np.bool_] | None = None,
@@ -65,9 +68,9 @@ def judge(
     own_dtype: DTypeLike = np.float32,
 ) -> RowChecks:
     """Check P, or without one the P of `own_dtype` that we compute, and any stored γ and β."""
-    settings = replace(settings, precision="double", eigs=False)
+    method = replace(method, precision="double", eigs=False)
     checked = np.ones(R.shape[:2], bool) if checked is None else checked
-    comparison = _compare(R, P, settings, tolerance, checked, own_dtype)
+    comparison = _compare(R, P, method, tolerance, checked, own_dtype)
     errors, rtol = comparison.errors(), tolerance.limit
     faults = {"error": ~(errors <= rtol), "sign": comparison.backwards}
     for name, values in (stored or {}).items():
@@ -76,28 +79,30 @@ def judge(
         if name == "gamma":
             expected = comparison.ru / expected * (R.real_rows[:, None] - 1).astype(expected.dtype)
         faults[name] = ~(abs(values - expected) <= rtol * abs(expected) + 1e-30)
-    return RowChecks(errors, checked, {name: rows & checked for name, rows in faults.items()})
+    faults = {name: rows & checked for name, rows in faults.items()}
+    return RowChecks(errors, checked, faults, warnings_about(R, comparison.row_squares, method))
 
 
 def _compare(
     R: Stack,
     P: Stack | None,
-    settings: Settings,
+    method: Method,
     tolerance: Tolerance,
     checked: NDArray[np.bool_],
     own_dtype: DTypeLike,
 ) -> Comparison:
-    if tolerance.method == "direct":
-        P = P or _own_result(Solution(R, settings), own_dtype)
-        return compare_directly(R, P, settings, tolerance.rounding, checked)
-    solution = Solution(R, settings)
+    if tolerance.reference == "direct":
+        P = P or _own_result(prepare(R, method), own_dtype)
+        return compare_directly(R, P, method, tolerance.rounding, checked)
+    solution = prepare(R, method)
     P = P or _own_result(solution, own_dtype)
     return compare_certified(solution, P, tolerance.rounding, tolerance.limit)
 
 
 def _own_result(solution: Solution, dtype: DTypeLike) -> Stack:
-    R = solution.R
+    R = solution.S.R
     if R.is_whole:
-        solution.diagnostics(dtype)  # What `precondition` refuses is refused here too.
-        return Stack.of(R.backend, solution.panel(R.whole, dtype))
-    return replace(R, fetch=lambda rows, cols: solution.panel(R.panel(rows, cols), dtype))
+        P, weights = solution.panel_of_P(R.whole, dtype)
+        solution.diagnostics(weights, dtype)  # What `precondition` refuses is refused here too.
+        return Stack.of(R.backend, P)
+    return replace(R, fetch=lambda rows, cols: solution.panel_of_P(Panel(R, rows, cols), dtype)[0])

@@ -53,7 +53,7 @@ def _scalar(value: Scalar) -> NDArray[Any]:
 class Hdf5Writer(Writer):
     is_container = True
 
-    def __init__(self, path: str, file: File) -> None:
+    def __init__(self, path: str, file: File, scratch_folder: str | None) -> None:
         self._file = LibraryFile(file)
         self._names = Names(path)
         self._settings = dict(STAMP)
@@ -102,3 +102,6 @@ class Hdf5Writer(Writer):
         if self._id.valid:
             with suppress(OSError, RuntimeError):
                 self._id.close()
+
+
+writer = Hdf5Writer

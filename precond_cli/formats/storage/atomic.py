@@ -21,15 +21,11 @@ from typing import Any
 from precond_cli.errors import InputError, PrecondError, ResourceError, error_context
 from precond_cli.formats.storage.files import DurableFile
 from precond_cli.formats.storage.targets import (
-    InputFiles,
     already_exists,
-    check_target,
     final_path,
     status_of,
 )
 from precond_cli.process import exit_hooks
-
-__all__ = ["InputFiles", "check_target", "discard_unfinished", "remove_litter", "replacing"]
 
 _LONGEST_STEM = 200  # Bytes, of the 255 that a file's name may have.
 _DRAFT_NAME = re.compile(r"[0-9a-f]{16}")

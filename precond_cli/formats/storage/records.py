@@ -8,24 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.errors import InputError
 from precond_cli.formats.base import ArraySink, Scalar, Writer, table_shape
 from precond_cli.formats.storage.arrays import write_box
 from precond_cli.formats.storage.files import Bytes, Writable, copy, scratch
 
 _WORTH_JOINING = 1 << 16  # A record of fewer bytes is cheaper to copy than to write by itself.
-
-
-class DroppedSink(ArraySink):
-    """A field that the format does not hold."""
-
-    seekable = True
-
-    def write(self, block: NDArray[Any], row: int, column: int = 0) -> None:
-        pass
-
-    def finish(self) -> None:
-        pass
 
 
 class Records:
@@ -101,8 +88,8 @@ class RecordSink(ArraySink):
 class SequenceWriter(Writer):
     is_container = False
 
-    def __init__(self, path: str, target: Writable) -> None:
-        self.path, self.target = path, target
+    def __init__(self, path: str, target: Writable, scratch_folder: str | None) -> None:
+        self.path, self.target, self._scratch_folder = path, target, scratch_folder
         self.size = 0
 
     @abstractmethod
@@ -119,13 +106,11 @@ class SequenceWriter(Writer):
         *,
         in_order: bool = True,
     ) -> ArraySink:
-        if field != "P":
-            return DroppedSink()
         records = self.records(group, shape, dtype)
         offset, self.size = self.size, self.size + records.size
         if in_order or self.target.seekable:
             return RecordSink(self.target, offset, records)
-        store = scratch(records.size)
+        store = scratch(records.size, self._scratch_folder)
         return RecordSink(
             store, 0, records, on_finish=lambda: copy(store, 0, records.size, self.target, offset)
         )
@@ -134,6 +119,4 @@ class SequenceWriter(Writer):
         pass
 
     def complete(self) -> None:
-        if not self.size:
-            cause = "this format holds only P, and there is none to write"
-            raise InputError(cause, where=self.path, hint="write to a .h5 or .npz file")
+        pass

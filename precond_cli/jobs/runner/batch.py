@@ -2,35 +2,44 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from precond_cli.backends.threads import ordered_map
 from precond_cli.errors import InputError, PrecondError, error_context
-from precond_cli.fisher.settings import Settings
 from precond_cli.formats.inputs import files_named, split_address
-from precond_cli.formats.outputs import CONTAINERS, is_stream, output_format
-from precond_cli.formats.storage.atomic import InputFiles, check_target, remove_litter
-from precond_cli.jobs.precondition import Target, Task, run_task
+from precond_cli.formats.outputs import CONTAINERS, output_format
+from precond_cli.formats.storage.atomic import remove_litter
+from precond_cli.formats.storage.targets import InputFiles, check_target, is_stdout, is_stream
 from precond_cli.jobs.runner.engine import Engine, file_size
 from precond_cli.jobs.runner.masks import Mask
-from precond_cli.jobs.runner.provenance import why_stale
-from precond_cli.jobs.summary import Summary
+from precond_cli.jobs.runner.operation import Emit, Event, Operation, Task, TaskResult
+from precond_cli.jobs.runner.plan import Resources
+from precond_cli.jobs.runner.provenance import Sources, why_stale
+from precond_cli.jobs.runner.run import run_and_report
+from precond_cli.jobs.runner.writer import Target
 
 TINY_FILE = 64 << 10
 SMALL_FILE = 16 << 20
 FOOTPRINT_OF_FILE = 32  # At most, as a multiple of its size, unless it is compressed.
 
 
-class TaskResult(NamedTuple):
-    task: Task
-    error: PrecondError | None = None
-    skipped: bool = False
+class Job(NamedTuple):
+    """A run of a command."""
 
+    operation: Operation[Any]
+    tasks: list[Task]
+    resources: Resources
+    protected: Sequence[str] = ()  # Further files that no output may replace: other shards' inputs.
+    out_dir: str | None = None
+    skip_existing: bool = False
+    scheduler: str | None = None
 
-Event = Summary | TaskResult | str  # A text is a warning.
+    @property
+    def writes_to_stdout(self) -> bool:
+        return any(is_stdout(target.path) for task in self.tasks[:1] for target in task.targets)
 
 
 @dataclass(frozen=True)
@@ -70,15 +79,16 @@ def make_tasks(inputs: Sequence[str], to: Destination, shard: str | None) -> lis
     mine = _shard_of(list(by_file), shard)
     if to.out_dir is not None:
         format = output_format(to.out_dir, to.format or "h5")
-        names = _output_names(
-            list(by_file), to.out_dir, format
-        )  # Of all shards, to see collisions.
+        # Named for all shards, so that collisions between them show.
+        names = _output_names(list(by_file), to.out_dir, format)
         return [Task(tuple(by_file[f]), (Target(names[f], format),), to.force) for f in mine]
     targets = []
     if to.output:
         targets.append(Target(to.output, output_format(to.output, to.format)))
     if to.diagnostics:
-        targets.append(Target(to.diagnostics, output_format(to.diagnostics, None), holds_P=False))
+        targets.append(
+            Target(to.diagnostics, output_format(to.diagnostics, None), holds_primary=False)
+        )
         if targets[-1].format not in CONTAINERS:
             raise InputError("--diagnostics must end in .h5, .hdf5 or .npz", where=to.diagnostics)
     if not targets or not mine:
@@ -116,16 +126,25 @@ def _output_names(files: list[str], folder: str, format: str) -> dict[str, str]:
     return {file: output for output, file in owners.items()}
 
 
-def triage(
-    tasks: list[Task],
-    settings: Settings,
-    everything: Sequence[str],
-    emit: Callable[[Event], None],
-    *,
-    skip_existing: bool,
-) -> list[Task]:
-    """Before any work: the tasks that are to be done. The others get their outcomes at once."""
-    protected = InputFiles(files_named(*everything))
+def run_job(job: Job, emit: Emit) -> None:
+    engine = None if job.scheduler else Engine(job.resources, emit)
+    if job.out_dir:
+        with error_context(job.out_dir):
+            os.makedirs(job.out_dir, exist_ok=True)
+    to_do = _triage(job, emit)
+    if engine:
+        _run_here(job.operation, to_do, engine, emit)
+    else:
+        from precond_cli.jobs.runner.cluster import run_on_cluster
+
+        run_on_cluster(job._replace(tasks=to_do), emit)
+
+
+def _triage(job: Job, emit: Emit) -> list[Task]:
+    """Before any work: the tasks that are to be done. The others get their results at once."""
+    tasks, skip_existing = job.tasks, job.skip_existing
+    named = (address for task in tasks for address in (*task.inputs, task.partner))
+    protected = InputFiles(set(files_named(*named, job.operation.reading.mask, *job.protected)))
     for task in tasks if skip_existing else ():
         if not task.targets:
             raise InputError("--skip-existing needs -o or --out-dir")
@@ -142,20 +161,21 @@ def triage(
         try:
             for target in task.targets:
                 check_target(target.path, force=task.force or skip_existing, inputs=protected)
-            verdict = _unless_done(task, settings) if skip_existing else task
+            decision = _unless_done(task, job.operation) if skip_existing else task
         except PrecondError as error:
-            verdict = TaskResult(task, error)
-        if isinstance(verdict, Task):
-            to_do.append(verdict)
+            decision = TaskResult(task, error)
+        if isinstance(decision, Task):
+            to_do.append(decision)
         else:
-            emit(verdict)
+            emit(decision)
     return to_do
 
 
-def _unless_done(task: Task, settings: Settings) -> Task | TaskResult:
+def _unless_done(task: Task, operation: Operation[Any]) -> Task | TaskResult:
     existing = [target.path for target in task.targets if os.path.exists(target.path)]
     for path in existing:
-        if reason := why_stale(path, task.inputs, settings):
+        sources = Sources(task.inputs, task.partner, operation.reading.mask)
+        if reason := why_stale(path, sources, operation.record()):
             if task.force:
                 return task
             hint = "add --force to redo the stale outputs, and only those"
@@ -163,24 +183,18 @@ def _unless_done(task: Task, settings: Settings) -> Task | TaskResult:
     for path in existing:
         remove_litter(path)
     missing = tuple(target for target in task.targets if target.path not in existing)
-    return replace(task, targets=missing) if missing else TaskResult(task, skipped=True)
+    return task._replace(targets=missing) if missing else TaskResult(task, skipped=True)
 
 
-def run_here(
-    tasks: list[Task],
-    settings: Settings,
-    engine: Engine,
-    emit: Callable[[Event], None],
-) -> None:
+def _run_here(operation: Operation[Any], tasks: list[Task], engine: Engine, emit: Emit) -> None:
     """A large file gets all the threads, and small files get one each."""
-    mask = Mask.load(settings.mask, emit)
+    mask = Mask.load(operation.reading.mask, emit)
     sizes = [sum(map(file_size, files_named(*task.inputs))) for task in tasks]
     small = min(SMALL_FILE, engine.memory // (FOOTPRINT_OF_FILE * engine.threads))
 
     def alone(task: Task) -> list[Event]:
         events: list[Event] = []
-        own = engine.for_one_thread(events.append)
-        attempt(task, settings, mask, own, events.append)
+        run_and_report(operation, task, mask, engine.for_one_thread(), events.append)
         return events
 
     engine.bytes_ahead = sum(sizes)
@@ -196,22 +210,5 @@ def run_here(
                         emit(event)
             else:
                 for task, _ in alike:
-                    attempt(task, settings, mask, engine, emit)
+                    run_and_report(operation, task, mask, engine, emit)
             engine.bytes_ahead -= sum(size for _, size in alike)
-
-
-def attempt(
-    task: Task,
-    settings: Settings,
-    mask: Mask | None,
-    engine: Engine,
-    emit: Callable[[Event], None],
-) -> None:
-    """Run a task, and end its events with its outcome."""
-    try:
-        with error_context(task.inputs[0]):
-            run_task(task, settings, mask, engine, emit)
-    except PrecondError as error:
-        emit(TaskResult(task, error.with_traceback(None)))
-    else:
-        emit(TaskResult(task))

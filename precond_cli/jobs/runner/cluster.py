@@ -1,30 +1,24 @@
 """The same tasks on a Dask cluster that shares our storage. Dask does all the scheduling."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from precond_cli import process
 from precond_cli.errors import InputError, PrecondError, ResourceError, install_hint
-from precond_cli.fisher.settings import Settings
-from precond_cli.formats.inputs import split_address
-from precond_cli.formats.outputs import is_stream
-from precond_cli.jobs.precondition import Task
-from precond_cli.jobs.runner.batch import Event, TaskResult, attempt
+from precond_cli.formats.inputs import files_named, split_address
+from precond_cli.formats.storage.targets import is_stream
+from precond_cli.jobs.runner.batch import Job
 from precond_cli.jobs.runner.engine import SHARE_OF_ALLOCATION, Engine
 from precond_cli.jobs.runner.masks import Mask
+from precond_cli.jobs.runner.operation import Done, Emit, Event, Operation, Task, TaskResult
 from precond_cli.jobs.runner.plan import Resources
-from precond_cli.jobs.summary import Summary
+from precond_cli.jobs.runner.run import run_and_report
 
 
-def run_on_cluster(
-    address: str,
-    tasks: list[Task],
-    settings: Settings,
-    resources: Resources,
-    emit: Callable[[Event], None],
-) -> None:
+def run_on_cluster(job: Job, emit: Emit) -> None:
+    address, tasks = job.scheduler, job.tasks
     try:
         import distributed
     except ImportError as error:
@@ -32,7 +26,7 @@ def run_on_cluster(
         raise ResourceError("--scheduler needs Dask", hint=hint) from error
     dask: Any = distributed
     travelling = [_with_absolute_paths(task) for task in tasks]
-    mask = settings.mask and _absolute(settings.mask)
+    mask = job.operation.reading.mask and _absolute(job.operation.reading.mask)
     try:
         client = dask.Client(address, set_as_default=False)
     except ValueError as error:
@@ -40,8 +34,8 @@ def run_on_cluster(
     except OSError as error:
         raise ResourceError("no Dask scheduler answers", where=address) from error
     with client:
-        work = partial(_on_worker, settings=settings, mask_address=mask, resources=resources)
-        futures = client.map(work, travelling, key="precondition", pure=False)
+        work = partial(_on_worker, job.operation, mask, job.resources)
+        futures = client.map(work, travelling, key=type(job.operation).__name__.lower(), pure=False)
         for task, future in zip(tasks, futures, strict=True):
             for event in _events(dask, task, future):
                 emit(_as_typed(event, task))
@@ -72,26 +66,28 @@ def _with_absolute_paths(task: Task) -> Task:
     targets = tuple(target._replace(path=_absolute(target.path)) for target in task.targets)
     # Existing outputs have been dealt with here. A worker may die just after it has published
     # one, and the retry must then be free to replace it.
-    return Task(tuple(map(_absolute, task.inputs)), targets, force=True)
+    partner = task.partner and _absolute(task.partner)
+    return Task(tuple(map(_absolute, task.inputs)), targets, True, partner)
 
 
 def _as_typed(event: Event, task: Task) -> Event:
     """Give the names back as the user typed them."""
     if isinstance(event, TaskResult):
         return event._replace(task=task)
-    if isinstance(event, Summary):
-        typed = {_absolute(path): path for path, _ in map(split_address, task.inputs)}
-        path = typed.get(event.batching.path, event.batching.path)
-        return replace(event, batching=replace(event.batching, path=path))
+    if isinstance(event, Done):
+        typed = {_absolute(path): path for path in files_named(*task.inputs, task.partner)}
+        renamed = [replace(each, path=typed.get(each.path, each.path)) for each in event.batchings]
+        return replace(event, batchings=renamed)
     return event
 
 
 def _on_worker(
-    task: Task, settings: Settings, mask_address: str | None, resources: Resources
+    operation: Operation[Any], mask_address: str | None, resources: Resources, task: Task
 ) -> list[Event]:
     """A worker runs a task per thread, so each task gets one core and its share of memory."""
     from distributed import get_worker
 
+    process.keep_freed_memory()
     worker = get_worker()
     share = SHARE_OF_ALLOCATION * (worker.memory_manager.memory_limit or 0) / worker.state.nthreads
     own = Resources(resources.device, resources.threads or 1, resources.max_memory or int(share))
@@ -102,5 +98,5 @@ def _on_worker(
     except PrecondError as error:
         return [TaskResult(task, error)]
     with engine.limiting_blas():
-        attempt(task, settings, mask, engine, events.append)
+        run_and_report(operation, task, mask, engine, events.append)
     return events

@@ -1,12 +1,12 @@
-"""From stored arrays to pieces of work, done on the job's devices and threads."""
+"""From stored arrays to items of work, done on the job's devices and threads."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
@@ -15,12 +15,12 @@ from precond_cli.backends.allocation import allotted_memory, allotted_threads
 from precond_cli.backends.base import Backend
 from precond_cli.backends.choice import Devices
 from precond_cli.backends.threads import blas_threads, ordered_map
-from precond_cli.errors import error_context
-from precond_cli.fisher.settings import Settings
+from precond_cli.errors import Notify, error_context
 from precond_cli.fisher.stack import Stack
 from precond_cli.formats.base import StoredArray
-from precond_cli.formats.inputs import open_arrays, spooled
-from precond_cli.jobs.runner.masks import Mask, without_mask
+from precond_cli.formats.inputs import spooled
+from precond_cli.formats.storage.runs import read_run
+from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.minibatches import Batching, Block, RowReader
 from precond_cli.jobs.runner.plan import Cost, CostModel, Plan, Resources, make_plan
 
@@ -30,20 +30,35 @@ SHARE_OF_ALLOCATION = 0.6  # The rest is for Python, libraries and the files' di
 GPU_EIGEN_SIZE = 1024  # A GPU decomposes a smaller matrix no faster than the CPU's threads do.
 
 
+@dataclass(frozen=True)
+class Subject:
+    """Arrays with the same rows, which are worked on together.
+
+    An array beyond the `batchings`, such as a P to be judged, is laid out like the first one's
+    result, and is not masked.
+    """
+
+    arrays: Sequence[StoredArray]
+    batchings: Sequence[Batching]
+    mask: Mask | None = None
+    name: str | None = None  # Of the group that its results go into.
+    beside: Mapping[str, StoredArray] = field(default_factory=dict)  # With a value for each row.
+
+
 @dataclass
 class WorkItem:
-    """A block of work. `readers` are R and then any arrays laid out like it."""
+    """A block of a subject. `which` counts the subject's arrays."""
 
+    subject: Subject
     plan: Plan
     block: Block
     readers: list[RowReader]
-    copies: ExitStack  # Of arrays from a pipe. They go once the array's last piece is done.
-    beside: dict[str, StoredArray] = field(default_factory=dict)  # With a value for each row.
+    copies: ExitStack  # Of arrays from a pipe. They go once the subject's last item is done.
     _values: dict[int, NDArray[Any]] = field(default_factory=dict)
 
     @property
     def batching(self) -> Batching:
-        return self.readers[0].batching
+        return self.subject.batchings[0]
 
     @property
     def in_panels(self) -> bool:
@@ -53,16 +68,21 @@ class WorkItem:
     def is_last(self) -> bool:
         return self.block.first + self.block.count == self.batching.count
 
-    def load(self, which: int) -> NDArray[Any]:
+    def load(self, which: int = 0) -> NDArray[Any]:
         if which not in self._values:
             with error_context(self.readers[which].array.label):
                 self._values[which] = self.readers[which].read_block(self.plan.backend, self.block)
         return self._values[which]
 
+    def beside(self, name: str) -> NDArray[Any]:
+        block = self.block
+        return block.stacked(read_run(self.subject.beside[name], block.start, block.stop))
+
     def stack(self, backend: Backend, which: int = 0) -> Stack:
         block, reader, plan = self.block, self.readers[which], self.plan
         facts: dict[str, Any] = reader.facts(block) | {"spare_bytes": plan.spare_bytes}
-        if not self.in_panels:
+        shape = 1, block.batch, reader.batching.cols
+        if not self.in_panels or (plan.cuts_only_rows and shape[1] <= shape[2]):
             return Stack.of(backend, self.load(which), **facts)
 
         def fetch(rows: slice, cols: slice) -> NDArray[Any]:
@@ -70,119 +90,84 @@ class WorkItem:
             with error_context(reader.array.label):
                 return reader.read(backend, in_array, cols)[None]
 
-        shape = 1, block.batch, self.batching.cols
-        return Stack(
-            backend,
-            shape,
-            fetch,
-            panel_length=plan.panel_length,
-            workers=plan.panel_workers,
-            **facts,
-        )
+        facts |= {"panel_length": plan.panel_length, "workers": plan.panel_workers}
+        return Stack(backend, shape, fetch, **facts)
 
 
 class Engine:
-    def __init__(self, resources: Resources, warn: Callable[[str], None]) -> None:
+    def __init__(self, resources: Resources, notify: Notify) -> None:
         self.threads = resources.threads or allotted_threads()
         self.memory = resources.max_memory or int(SHARE_OF_ALLOCATION * allotted_memory())
-        self.devices = Devices(resources.device, self.threads, warn)
-        self.warn = warn
+        self.devices = Devices(resources.device, self.threads, notify)
         self.bytes_ahead = 0  # Of the inputs that wait, which may make a GPU worth starting.
         self._threads_to_start = self.threads
 
-    def for_one_thread(self, warn: Callable[[str], None]) -> "Engine":
+    def for_one_thread(self) -> "Engine":
         """An engine for one of the threads, with its share of the memory."""
         own = copy(self)
-        own._threads_to_start, own.memory, own.warn = 0, self.memory // self.threads, warn
+        own._threads_to_start, own.memory = 0, self.memory // self.threads
         return own
 
     def limiting_blas(self) -> AbstractContextManager[object]:
         is_unlimited = self.threads == os.cpu_count()  # BLAS's own default, at no cost in time.
         return nullcontext() if is_unlimited else blas_threads(self.threads)
 
-    def plan(self, array: StoredArray, batching: Batching, cost_model: CostModel) -> Plan:
-        cost, count = Cost.of(array, batching, cost_model), batching.count
-        expected = max(count, file_size(array.path) // cost.stored_bytes)
-        flops = 0 if cost.decomposes and cost.short < GPU_EIGEN_SIZE else cost.flops
+    def plan(self, subject: Subject, model: CostModel) -> Plan:
+        cost, count = Cost.of(subject.arrays, subject.batchings, model), subject.batchings[0].count
+        expected = max(count, file_size(subject.arrays[0].path) // cost.stored_bytes)
+        flops = 0 if model.decomposes and cost.short < GPU_EIGEN_SIZE else cost.flops
         in_all = max(expected, self.bytes_ahead / cost.stored_bytes)
         backend = self.devices.pick(flops * count, cost.stored_bytes * count, times=in_all / count)
         planner = partial(make_plan, cost, count, expected, self._threads_to_start, self.memory)
-        return self.devices.attempt(backend, planner)
+        return self.devices.with_cpu_fallback(backend, planner)
 
-    def pieces_of(
-        self,
-        address: str,
-        settings: Settings,
-        mask: Mask | None,
-        cost_model: CostModel,
-        cleanup: ExitStack,
-        on_links: Callable[[tuple[str, ...]], None] = lambda files: None,
-    ) -> Iterator[WorkItem]:
-        """The work on every array at an address. `on_links` hears of files that they link to."""
-        arrays = cleanup.enter_context(open_arrays(address, warn=self.warn))
-        for array in without_mask(arrays, mask):
-            if array.files[1:]:
-                on_links(array.files[1:])
-            yield from self.pieces([array], Batching.of(array, settings), mask, cost_model)
-
-    def pieces(
-        self,
-        arrays: list[StoredArray],
-        batching: Batching,
-        mask: Mask | None,
-        cost_model: CostModel,
-    ) -> Iterator[WorkItem]:
-        """The work on R and its companions. What comes from a pipe is read here, in order."""
-        copies = ExitStack()
-        with error_context(batching.label):
-            plan = self.plan(arrays[0], batching, cost_model)
-            if plan.panel_length or batching.splits_stored_rows:
+    def items(self, subject: Subject, model: CostModel) -> Iterator[WorkItem]:
+        """What comes from a pipe is read here, in order."""
+        arrays, first, copies = subject.arrays, subject.batchings[0], ExitStack()
+        with error_context(first.label):
+            plan = self.plan(subject, model)
+            if plan.panel_length or first.splits_stored_rows:
                 arrays = [copies.enter_context(spooled(array)) for array in arrays]
-        masks = [mask.rows_of(batching) if mask else None] + [None] * (len(arrays) - 1)
+        mask = subject.mask.rows_of(first) if subject.mask else None
         readers = [
-            RowReader(array, batching, own) for array, own in zip(arrays, masks, strict=True)
+            RowReader(array, own or first, mask if own else None)
+            for array, own in zip_longest(arrays, subject.batchings)
         ]
-        for block in batching.blocks(plan.per_block):
-            piece = WorkItem(plan, block, readers, copies)
+        for block in first.blocks(plan.per_block):
+            item = WorkItem(subject, plan, block, readers, copies)
             for which, array in enumerate(arrays):
                 if not array.seekable:
-                    piece.load(which)
-            yield piece
+                    item.load(which)
+            yield item
 
-    def map(
-        self, work: Callable[[WorkItem], T], pieces: Iterable[WorkItem], cleanup: ExitStack
-    ) -> Iterator[tuple[WorkItem, T]]:
-        """Do the pieces in order, with reading, computing and the caller's writing overlapped."""
-        return cleanup.enter_context(closing(_in_order(work, pieces)))
-
-    def compute(self, piece: WorkItem, work: Callable[[Backend], T]) -> T:
-        """Do a piece's arithmetic on its device, once its values have been read in this thread."""
-        if not piece.in_panels:
-            for which in range(len(piece.readers)):
-                piece.load(which)
-        with error_context(piece.batching.label):
-            return self.devices.attempt(
-                piece.plan.backend, lambda backend: backend.run(partial(work, backend))
+    def compute(self, item: WorkItem, work: Callable[[Backend], T]) -> T:
+        """Do an item's arithmetic on its device, once its values have been read in this thread."""
+        for which in range(0 if item.in_panels else len(item.readers)):
+            item.load(which)
+        with error_context(item.batching.label):
+            return self.devices.with_cpu_fallback(
+                item.plan.backend, lambda backend: backend.run(partial(work, backend))
             )
 
 
-def _in_order(
-    work: Callable[[WorkItem], T], pieces: Iterable[WorkItem]
+def in_order(
+    work: Callable[[WorkItem], T], items: Iterable[WorkItem]
 ) -> Generator[tuple[WorkItem, T], None, None]:
+    """Like `map`, on as many threads as each item's plan asks for."""
     latest = 0
 
-    def workers_for(piece: WorkItem) -> int:
-        """A trifle goes the way of the piece before it, which saves starting a new pool."""
+    def workers_for(item: WorkItem) -> int:
+        """Small items reuse the last pool, which is cheaper than starting another."""
         nonlocal latest
-        latest = latest if piece.plan.workers is None else piece.plan.workers
+        latest = latest if item.plan.workers is None else item.plan.workers
         return latest
 
-    for workers, alike in groupby(pieces, workers_for):
-        with closing(ordered_map(lambda piece: (piece, work(piece)), alike, workers)) as done:
-            for piece, result in done:
-                yield piece, result
-                if piece.is_last:
-                    piece.copies.close()
+    for workers, alike in groupby(items, workers_for):
+        with closing(ordered_map(lambda item: (item, work(item)), alike, workers)) as done:
+            for item, result in done:
+                yield item, result
+                if item.is_last:
+                    item.copies.close()
 
 
 def file_size(path: str) -> int:

@@ -14,9 +14,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Backend
-from precond_cli.fisher.settings import Settings
+from precond_cli.errors import InputError
 from precond_cli.formats.base import ArraySink, StoredArray
 from precond_cli.formats.storage.runs import rectangles
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings that decide which matrices an array holds."""
+
+    flatten: bool = False
+    batch_size: int | None = None
+    mask: str | None = None
+    append_ones: bool = False
+    transpose: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batch_size is not None and not 0 < self.batch_size < 2**63:
+            raise InputError(f"--batch-size must be from 1 to 2⁶³ − 1, not {self.batch_size}")
 
 
 @dataclass(frozen=True)
@@ -54,11 +69,11 @@ class Batching:
     name: str | None
     shape: tuple[int, ...]
     stored_type: str
-    settings: Settings
+    reading: Reading
 
     @staticmethod
-    def of(array: StoredArray, settings: Settings) -> "Batching":
-        return Batching(array.path, array.name, array.shape, array.stored_type, settings)
+    def of(array: StoredArray, reading: Reading) -> "Batching":
+        return Batching(array.path, array.name, array.shape, array.stored_type, reading)
 
     @property
     def label(self) -> str:
@@ -67,17 +82,17 @@ class Batching:
     @property
     def row_shape(self) -> tuple[int, ...]:
         """The shape of γ, β and a mask."""
-        return (*self.shape[:-2], self.shape[-1 if self.settings.transpose else -2])
+        return (*self.shape[:-2], self.shape[-1 if self.reading.transpose else -2])
 
     @property
     def cols(self) -> int:
-        return self.shape[-2 if self.settings.transpose else -1] + self.settings.append_ones
+        return self.shape[-2 if self.reading.transpose else -1] + self.reading.append_ones
 
     @property
     def result_shape(self) -> tuple[int, ...]:
         *leading, rows = self.row_shape
         return (
-            (*leading, self.cols, rows) if self.settings.transpose else (*leading, rows, self.cols)
+            (*leading, self.cols, rows) if self.reading.transpose else (*leading, rows, self.cols)
         )
 
     @property
@@ -87,11 +102,11 @@ class Batching:
 
     @property
     def group_rows(self) -> int:
-        return math.prod(self.row_shape) if self.settings.flatten else self.row_shape[-1]
+        return math.prod(self.row_shape) if self.reading.flatten else self.row_shape[-1]
 
     @property
     def batch(self) -> int:
-        return min(self.settings.batch_size or self.group_rows, self.group_rows)
+        return min(self.reading.batch_size or self.group_rows, self.group_rows)
 
     @property
     def batches_per_group(self) -> int:
@@ -100,8 +115,8 @@ class Batching:
     @property
     def index_shape(self) -> tuple[int, ...]:
         """The shape of λ and the scale."""
-        leading = () if self.settings.flatten else self.shape[:-2]
-        return (*leading, self.batches_per_group) if self.settings.batch_size else leading
+        leading = () if self.reading.flatten else self.shape[:-2]
+        return (*leading, self.batches_per_group) if self.reading.batch_size else leading
 
     @property
     def count(self) -> int:
@@ -110,7 +125,7 @@ class Batching:
     @property
     def splits_stored_rows(self) -> bool:
         """Whether a block can be a part of each stored row, which a pipe cannot give or take."""
-        return self.settings.transpose and self.batches_per_group > 1
+        return self.reading.transpose and self.batches_per_group > 1
 
     def indices(self, first: int, count: int) -> list[list[int]]:
         if not self.index_shape:
@@ -119,9 +134,9 @@ class Batching:
         indices: list[list[int]] = np.transpose(at).tolist()
         return indices
 
-    def first_rows(self, first: int, count: int) -> NDArray[np.intp]:
-        """Where these minibatches begin in their groups. Reports number rows that way."""
-        return np.arange(first, first + count) % self.batches_per_group * self.batch
+    def first_row(self, ordinal: int) -> int:
+        """Where this minibatch begins in its group. Reports number rows that way."""
+        return ordinal % self.batches_per_group * self.batch
 
     def blocks(self, most: int) -> Iterator[Block]:
         """The array in order, in blocks of at most this many minibatches."""
@@ -155,7 +170,7 @@ class Batching:
         group, batch = divmod(block.first + i, self.batches_per_group)
         number = group * self.group_rows + batch * self.batch + row
         *leading, row = (int(at) for at in np.unravel_index(number, self.row_shape))
-        along, across = ("column", "row") if self.settings.transpose else ("row", "column")
+        along, across = ("column", "row") if self.reading.transpose else ("row", "column")
         place = f"{along} {row}" if column is None else f"{along} {row}, {across} {column}"
         return f"{place} of matrix {leading}" if leading else place
 
@@ -167,20 +182,20 @@ class RowReader:
         self, array: StoredArray, batching: Batching, mask: NDArray[np.bool_] | None
     ) -> None:
         self.array, self.batching, self.mask = array, batching, mask
-        self._stored_cols = array.shape[-2 if batching.settings.transpose else -1]
+        self._stored_cols = array.shape[-2 if batching.reading.transpose else -1]
 
     def read(self, backend: Backend, rows: slice, cols: slice) -> NDArray[Any]:
         stored = slice(cols.start, min(cols.stop, self._stored_cols))
         height, width = rows.stop - rows.start, stored.stop - stored.start
         values = backend.empty_host((height, cols.stop - cols.start), self.array.dtype)
-        if stored == cols and not self.batching.settings.transpose:
+        if stored == cols and not self.batching.reading.transpose:
             self.array.read_into(values, rows.start, cols.start)
         else:
             values[:, width:] = 1
             pieces = _pieces(self.batching, rows, stored, self._stored_cols)
             for part, count, row, column in pieces if width else ():
                 piece = values[part, :width].reshape(count, -1, width)
-                if self.batching.settings.transpose:
+                if self.batching.reading.transpose:
                     piece = piece.mT
                 buffer = np.empty((count * piece.shape[1], piece.shape[2]), values.dtype)
                 self.array.read_into(buffer, row, column)
@@ -195,9 +210,13 @@ class RowReader:
 
     def facts(self, block: Block) -> dict[str, Any]:
         """What a `Stack` of this block knows besides its values."""
-        real = self.real(block)
-        counts = None if real is None else real.sum(axis=1)
-        return {"counts": counts, "locate": partial(self.batching.locate, block)}
+        batching = self.batching
+        return {
+            "real": self.real(block),
+            "label": batching.label,
+            "locate": partial(batching.locate, block),
+            "first_row": lambda i: batching.first_row(block.first + i),
+        }
 
     def real(self, block: Block) -> NDArray[np.bool_] | None:
         """Which rows of a block are not padding, or None if all."""
@@ -214,7 +233,7 @@ def write_rows(
     rows, cols = slice(start, start + len(P)), slice(column, column + P.shape[1])
     for part, count, row, column in _pieces(batching, rows, cols, batching.cols):
         piece = P[part]
-        if batching.settings.transpose:
+        if batching.reading.transpose:
             piece = np.ascontiguousarray(piece.reshape(count, -1, P.shape[1]).mT)
         sink.write(piece.reshape(-1, piece.shape[-1]), row, column)
 
@@ -223,7 +242,7 @@ def _pieces(
     batching: Batching, rows: slice, cols: slice, width: int
 ) -> Iterator[tuple[slice, int, int, int]]:
     """(a part of the rows, how many stored matrices it spans, its corner in the stored table)."""
-    if not batching.settings.transpose:
+    if not batching.reading.transpose:
         yield slice(None), 1, rows.start, cols.start
         return
     can_span = cols.stop - cols.start == width

@@ -2,14 +2,14 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
-from precond_cli.backends.base import Backend
-from precond_cli.backends.cpu import CPU
+from precond_cli.backends.base import Backend, block_length
 from precond_cli.backends.threads import EXTRA_IN_FLIGHT
 from precond_cli.errors import GpuError, InputError, ResourceError
-from precond_cli.fisher.solver import tries_single
 from precond_cli.formats.base import StoredArray
 from precond_cli.jobs.runner.minibatches import Batching
 
@@ -51,14 +51,26 @@ WORTH_A_THREAD = 1e7  # Operations. Less than this is mostly Python, which threa
 CACHE_FRIENDLY_BYTES = 64 << 20
 
 
+class Panels(Enum):
+    """When an operation takes a matrix in panels, along its longer side."""
+
+    NEVER = auto()
+    IF_NEEDED = auto()
+    IF_FASTER = auto()
+    OF_ROWS = auto()  # As IF_FASTER, but a wide matrix stays whole.
+
+
 class CostModel(NamedTuple):
-    """A command's working set: bytes per value of R, and float64 copies of K and of a column."""
+    """An operation's working set: bytes per value of R, and float64 copies of K and of a column."""
 
     per_value: int
     grams: int
     columns: int
     passes: int = 1  # Its arithmetic, as a multiple of the preconditioner's.
     decomposes: bool = False
+    panels: Panels = Panels.IF_FASTER
+    extra_bytes: int = 0  # For each minibatch.
+    extra_flops: int = 0
 
 
 class Plan(NamedTuple):
@@ -68,45 +80,52 @@ class Plan(NamedTuple):
     panel_length: int | None = None  # If a matrix is taken in panels.
     panel_workers: int = 0
     spare_bytes: int = 0
+    cuts_only_rows: bool = False
 
 
-@dataclass(frozen=True)
-class Cost:
-    """Of one minibatch."""
+class Cost(NamedTuple):
+    """Of one minibatch, summed over a subject's arrays. A *line* is a panel of length one."""
 
-    short: int
-    long: int
+    model: CostModel
+    short: int  # The side of the largest Gram matrix.
+    values: int
     stored_bytes: int
     flops: int
-    decomposes: bool
-    per_value: int
-    gram_bytes: int
+    lines: int  # 0 if nothing can be cut into panels.
+    line_values: int
+    line_bytes: int
+    fixed_bytes: int  # Whatever the panels' length.
     row_bytes: int
-    footprint: int
     prefers_panels: bool
 
+    @property
+    def footprint(self) -> int:
+        return self.lines * self.line_bytes + self.fixed_bytes + self.row_bytes
+
     @staticmethod
-    def of(array: StoredArray, batching: Batching, cost_model: CostModel) -> "Cost":
-        settings, values = batching.settings, batching.batch * batching.cols
-        n, long = sorted((batching.batch, batching.cols))
-        decomposes = settings.eigs or settings.per_row_lambda or cost_model.decomposes
-        per_value = cost_model.per_value + 3 * array.dtype.itemsize
-        gram_bytes = 8 * n * n * (cost_model.grams + 3 * decomposes)
-        row_bytes = 8 * cost_model.columns * batching.batch
+    def of(
+        arrays: Sequence[StoredArray], batchings: Sequence[Batching], model: CostModel
+    ) -> "Cost":
+        short = values = stored_bytes = lines = line_values = line_bytes = 0
+        flops, fixed_bytes, N = model.extra_flops, model.extra_bytes, batchings[0].batch
+        for array, batching in zip(arrays, batchings, strict=False):
+            D, itemsize = batching.cols, array.dtype.itemsize
+            n, per_value = min(N, D), model.per_value + 3 * itemsize
+            short, values = max(short, n), values + N * D
+            stored_bytes += N * D * itemsize
+            flops += model.passes * (N * D * (3 * n + 100) + n**3 * (10 if model.decomposes else 2))
+            fixed_bytes += 8 * n * n * (model.grams + 3 * model.decomposes)
+            if model.panels is Panels.NEVER or (model.panels is Panels.OF_ROWS and N <= D):
+                fixed_bytes += per_value * N * D
+            else:
+                lines, line_values = max(N, D), line_values + n
+                line_bytes += per_value * n
         # A long matrix goes faster in panels, which stay in the caches and share the threads.
-        is_long = long > 32 * n and 8 * values > CACHE_FRIENDLY_BYTES
-        return Cost(
-            short=n,
-            long=long,
-            stored_bytes=values * array.dtype.itemsize,
-            flops=cost_model.passes * (values * (3 * n + 100) + n**3 * (10 if decomposes else 2)),
-            decomposes=decomposes,
-            per_value=per_value,
-            gram_bytes=gram_bytes,
-            row_bytes=row_bytes,
-            footprint=per_value * values + gram_bytes + row_bytes,
-            prefers_panels=is_long and array.seekable and not tries_single(settings, long),
-        )
+        is_long = lines > 32 * short and 8 * values > CACHE_FRIENDLY_BYTES
+        prefers_panels = is_long and arrays[0].seekable and model.panels is not Panels.IF_NEEDED
+        row_bytes = 8 * model.columns * N * len(batchings)
+        sizes = lines, line_values, line_bytes, fixed_bytes, row_bytes
+        return Cost(model, short, values, stored_bytes, flops, *sizes, prefers_panels)
 
 
 def make_plan(
@@ -117,46 +136,51 @@ def make_plan(
     `threads` is 0 if none may be started. `workers` is None for work too small to care.
     """
     memory = backend.usable_memory(limit)
-    if cost.footprint > memory or (backend is CPU and cost.prefers_panels):
+    if cost.footprint > memory or (backend.is_host and cost.prefers_panels):
         return _in_panels(cost, threads, memory, backend, is_device_short=memory < limit)
-    workers = threads if backend is CPU or not threads else GPU_READERS
+    workers = threads if backend.is_host or not threads else GPU_READERS
     # In flight but not being computed, a block is only its input and its result.
     fitting = memory // (workers * cost.footprint + EXTRA_IN_FLIGHT * 2 * cost.stored_bytes)
-    per_block = backend.block_bytes // (8 * cost.short * cost.long)
-    if backend is CPU and workers:
+    per_block = block_length(backend.block_bytes, cost.values)
+    if backend.is_host and workers:
         per_block = min(per_block, max(-(-expected // workers), int(WORTH_A_THREAD / cost.flops)))
     per_block = max(1, min(per_block, fitting, memory // cost.footprint))
-    enough_blocks = expected // per_block >= (max(workers, 2) if backend is CPU else 2)
+    enough_blocks = expected // per_block >= (max(workers, 2) if backend.is_host else 2)
     if not (workers and fitting and enough_blocks):
         spare = max(memory - cost.footprint * per_block, memory // 4)
         return Plan(backend, per_block, spare_bytes=spare)
-    is_trifle = count <= per_block and cost.flops * count < WORTH_A_THREAD
+    is_small = count <= per_block and cost.flops * count < WORTH_A_THREAD
     return Plan(
-        backend, per_block, None if is_trifle else workers, spare_bytes=memory // (2 * workers)
+        backend, per_block, None if is_small else workers, spare_bytes=memory // (2 * workers)
     )
 
 
 def _in_panels(
     cost: Cost, threads: int, memory: int, backend: Backend, *, is_device_short: bool
 ) -> Plan:
-    n = cost.short
-    shortest = min(cost.long, max(1, n // 8))
-    needed = cost.gram_bytes + cost.per_value * n * shortest
+    n, model = cost.short, cost.model
+    shortest = min(cost.lines, max(1, n // 8))
+    needed = cost.fixed_bytes + (cost.line_bytes * shortest if cost.lines else cost.row_bytes)
     if needed > memory:
-        raise (GpuError if is_device_short else ResourceError)(
-            f"the {n:,}×{n:,} Gram matrix and its inverse need {size_text(needed)} of memory, "
-            f"and {size_text(memory)} is allowed on {backend.name}",
-            hint=("use --device cpu" if is_device_short else "raise --max-memory")
-            + ", or cut the rows into minibatches with --batch-size",
-        )
-    spare = memory - cost.gram_bytes
+        is_cut = cost.lines and model.panels is not Panels.OF_ROWS
+        what = f"the {n:,}×{n:,} Gram matrix and its inverse need" if is_cut else "one matrix needs"
+        hint = "use --device cpu" if is_device_short else "raise --max-memory"
+        if model.panels is not Panels.NEVER:
+            hint += ", or cut the rows into minibatches with --batch-size"
+        allowed = f"{size_text(memory)} is allowed on {backend.name}"
+        error = GpuError if is_device_short else ResourceError
+        raise error(f"{what} {size_text(needed)} of memory, and {allowed}", hint=hint)
+    spare = memory - cost.fixed_bytes
     # The vectors with a value per row make the panels smaller, but never refuse a matrix.
     room = max((spare - cost.row_bytes) * 2 // 3, spare // 8)
     worthwhile = min(4 * n, 4096)  # A shorter panel would spend its time adding to K.
-    workers = threads if backend is CPU and threads > 1 else 0
+    workers = threads if backend.is_host and threads > 1 else 0
     in_flight = workers + EXTRA_IN_FLIGHT
-    fitting = (room - in_flight * 8 * n * n) // (n * (workers * cost.per_value + in_flight * 8))
+    partial_sums = in_flight * (8 * n * n + model.extra_bytes // 3)
+    fitting = (room - partial_sums) // (
+        workers * cost.line_bytes + in_flight * 8 * cost.line_values
+    )
     if not workers or fitting < worthwhile:
-        workers, fitting = 0, max(shortest, room // (cost.per_value * n))
-    length = min(fitting, max(backend.block_bytes // (8 * n), worthwhile))
-    return Plan(backend, 1, 0, length, workers, spare_bytes=spare // 2)
+        workers, fitting = 0, max(shortest, room // cost.line_bytes)
+    length = min(fitting, max(block_length(backend.block_bytes, cost.line_values), worthwhile))
+    return Plan(backend, 1, 0, length, workers, spare // 2, model.panels is Panels.OF_ROWS)

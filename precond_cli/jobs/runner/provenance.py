@@ -4,35 +4,38 @@ import json
 import os
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
 from typing import Any
 
 from precond_cli.errors import InputError, error_context
-from precond_cli.fisher.settings import Settings
+from precond_cli.fisher.method import Method
 from precond_cli.formats.base import Scalar
-from precond_cli.formats.inputs import split_address
-from precond_cli.formats.results import read_settings
+from precond_cli.formats.inputs import read_settings, split_address
+from precond_cli.formats.result_file import STAMP
+from precond_cli.jobs.runner.minibatches import Reading
 
 READ_WHOLE_UP_TO = 8 << 20
 _RECORDED_AS = {"lam": "fixed_lambda"}  # `lambda` is the name of a result.
 _TYPES = {"alpha": float, "lam": float, "precision": str, "batch_size": int, "mask": str}
 
 
-def to_record(settings: Settings) -> dict[str, Scalar]:
-    return {
-        _RECORDED_AS.get(name, name): value
-        for name, value in vars(settings).items()
-        if value is not None
-    }
+def to_record(method: Method, reading: Reading) -> dict[str, Scalar]:
+    settings = vars(method) | vars(reading)
+    return {_RECORDED_AS.get(k, k): value for k, value in settings.items() if value is not None}
 
 
 def from_record(record: Mapping[str, Scalar]) -> dict[str, Any]:
-    """The arguments of `Settings` that a result file holds."""
-    found = {f.name: record.get(_RECORDED_AS.get(f.name, f.name)) for f in fields(Settings)}
+    """The arguments of `Method` and `Reading` that a result file holds."""
+    names = [*vars(Method()), *vars(Reading())]
+    found = {name: record.get(_RECORDED_AS.get(name, name)) for name in names}
     for name, value in found.items():
         if value is not None and not isinstance(value, _TYPES.get(name, bool)):
             raise InputError(f"the recorded setting {name} has the wrong type: {value!r}")
     return {name: value for name, value in found.items() if value is not None}
+
+
+def settings_from(arguments: Mapping[str, Any]) -> tuple[Method, Reading]:
+    reading = {name: value for name, value in arguments.items() if name in vars(Reading())}
+    return Method(**{k: v for k, v in arguments.items() if k not in reading}), Reading(**reading)
 
 
 def fingerprint(path: str) -> str:
@@ -51,8 +54,8 @@ def fingerprint(path: str) -> str:
 class Sources:
     """Fingerprints, taken before the values are read. An input may move; a linked file may not."""
 
-    def __init__(self, addresses: Iterable[str], mask: str | None) -> None:
-        named = map(split_address, [*addresses, *filter(None, [mask])])
+    def __init__(self, addresses: Iterable[str], *others: str | None) -> None:
+        named = map(split_address, [*addresses, *filter(None, others)])
         self._named = [[name, fingerprint(path)] for path, name in named]
         self._linked: dict[str, str] = {}
 
@@ -65,19 +68,18 @@ class Sources:
         return json.dumps([self._named, self._linked], sort_keys=True)
 
 
-def why_stale(output: str, addresses: Iterable[str], settings: Settings) -> str | None:
+def why_stale(output: str, sources: Sources, settings: Mapping[str, Scalar]) -> str | None:
     """None if this existing output is whole, and is what this job would write."""
     try:
         record = read_settings(output) or {}
         _, linked = json.loads(str(record["sources"]))
-        made_with = Settings(**from_record(record))
     except (InputError, KeyError, TypeError, ValueError):
         return "it is damaged, or not a result of precond"
-    for name, value in vars(settings).items():
-        if value != getattr(made_with, name) and name != "mask":  # The sources cover the mask.
-            flag = "lambda" if name == "lam" else name.replace("_", "-")
+    for name in {**settings, **record}:
+        # The sources cover the mask.
+        if name not in (*STAMP, "sources", "mask") and settings.get(name) != record.get(name):
+            flag = name.removeprefix("fixed_").replace("_", "-")
             return f"it was made with another setting of --{flag}"
-    sources = Sources(addresses, settings.mask)
     sources.add_linked(linked)
     if str(sources) != record["sources"] or '"stream"]' in str(sources):
         return "it was made from another input or mask, or from an earlier state of it"

@@ -2,38 +2,20 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from precond_cli.landscape.arithmetic.primitives import PRIMITIVES
 from precond_cli.landscape.formula.graph import Program
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 EPSILON = sys.float_info.epsilon
 _CELLS_AT_ONCE = 1 << 15
-
-FUNCTIONS: dict[str, Callable[[Any], Any]] = {
-    "sin": np.sin,
-    "cos": np.cos,
-    "exp": np.exp,
-    "log": np.log,
-    "sinh": np.sinh,
-    "cosh": np.cosh,
-    "tanh": np.tanh,
-    "sech": lambda u: 2 * np.exp(-abs(u)) / (1 + np.exp(-2 * abs(u))),
-    "sigmoid": lambda u: np.exp(np.minimum(u, 0)) / (1 + np.exp(-abs(u))),
-    "softplus": lambda u: np.logaddexp(0, u),
-    "atan": np.arctan,
-    "asin": np.arcsin,
-    "erf": np.vectorize(math.erf, otypes=[float]),
-    "abs": np.abs,
-    "relu": lambda u: np.maximum(u, 0),
-    "step": lambda u: np.heaviside(u, 0.5),
-}
 
 
 def to_float(value: Fraction) -> float:
@@ -66,7 +48,7 @@ class Floats:
         return np.square(a) if exponent == 2 else np.power(a, to_float(exponent))
 
     def apply(self, function: str, a: Any) -> Any:
-        return FUNCTIONS[function](a)
+        return PRIMITIVES[function].numpy(a)
 
     def mean(self, a: Any) -> Any:
         return a.mean(axis=-1, keepdims=True)

@@ -7,25 +7,23 @@ may be infinite, and are never NaN.
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 
 from precond_cli.landscape.arithmetic.floats import (
     EPSILON,
-    FUNCTIONS,
     Array,
     batches,
     row_count,
     to_float,
 )
+from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Domain, Primitive, Shape
 from precond_cli.landscape.formula.graph import Program
 
 # NumPy's elementary functions are within 4 units in the last place, and ours compose a few.
 _LIBRARY_ERROR = 16 * EPSILON
 _UNDERFLOW = 1e-320
-_DOMAINS = {"log": (0.0, math.inf), "asin": (-1.0, 1.0)}
-_NEVER_NEGATIVE = {"exp", "sech", "sigmoid", "softplus"}
 
 
 class Interval(NamedTuple):
@@ -82,11 +80,11 @@ def _reciprocal(a: Interval) -> Interval:
     return outward(low, np.where(straddles | (a.low == 0), np.inf, np.divide(1.0, a.low)))
 
 
-def _wave(function: str, a: Interval) -> Interval:
-    crest = 0.25 if function == "sin" else 0.0  # In turns.
+def _wave(function: Primitive, a: Interval) -> Interval:
+    crest = function.crest
     slack = 8 * EPSILON * (1 + _magnitude(a).high)
     first, last = a.low / math.tau - crest - slack, a.high / math.tau - crest + slack
-    ends = FUNCTIONS[function](a.low), FUNCTIONS[function](a.high)
+    ends = function.numpy(a.low), function.numpy(a.high)
     low, high = _widened(np.minimum(*ends), np.maximum(*ends))
     return Interval(
         np.where(np.floor(last - 0.5) < first - 0.5, low, -1.0),
@@ -138,20 +136,27 @@ class Intervals:
         return Interval(np.maximum(result.low, 0), result.high)
 
     def apply(self, function: str, a: Interval) -> Interval:
-        f = FUNCTIONS[function]
-        if function in ("sin", "cos"):
-            return _wave(function, a)
-        if function == "step":  # At the jump, anything between the two sides.
-            return Interval((a.low > 0) * 1.0, (a.high >= 0) * 1.0)
-        if function in ("abs", "cosh", "sech"):
-            a = _magnitude(a)
-        if function in _DOMAINS:
-            a = Interval(*(np.clip(end, *_DOMAINS[function]) for end in a))
-        low, high = (f(a.high), f(a.low)) if function == "sech" else (f(a.low), f(a.high))
-        if function in ("abs", "relu"):
+        f = PRIMITIVES[function]
+        if f.domain is not Domain.ALL:
+            a = Interval(*(np.clip(end, *f.domain.value) for end in a))
+        match f.shape:
+            case Shape.WAVE:
+                return _wave(f, a)
+            case Shape.JUMP:  # At the jump, anything between the two sides.
+                return Interval((a.low > 0) * 1.0, (a.high >= 0) * 1.0)
+            case Shape.RISING | Shape.RAMP:
+                lowest_at, highest_at = a
+            case Shape.VALLEY:
+                lowest_at, highest_at = _magnitude(a)
+            case Shape.PEAK:
+                highest_at, lowest_at = _magnitude(a)
+            case _:
+                assert_never(f.shape)
+        low, high = f.numpy(lowest_at), f.numpy(highest_at)
+        if f.has_kink:
             return Interval(low, high)
         low, high = _widened(low, high)
-        return Interval(np.maximum(low, 0) if function in _NEVER_NEGATIVE else low, high)
+        return Interval(np.maximum(low, 0) if f.between[0] == 0 else low, high)
 
     def mean(self, a: Interval) -> Interval:
         def bound(end: Array, side: float) -> Any:

@@ -6,7 +6,7 @@ sin(π) is. The precision is this high because a root of multiplicity m keeps on
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from mpmath import libmp
 
 from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Domain, Growth, Shape
 from precond_cli.landscape.formula.graph import Program
 
 BITS = 1280
@@ -85,55 +86,36 @@ class Precise:
         return Precise(raw, raw[2] + raw[3] + self.error - self.size)
 
     def apply(self, function: str) -> "Precise":
-        if function in ("abs", "relu", "step"):
-            if function == "step":
-                return Precise.of((1 + self.sign) / 2)
-            return self if self.sign > 0 else -self if function == "abs" else ZERO
-        outside = function == "asin" and (ONE - self * self).sign < 0
-        if outside or (function == "log" and self.sign <= 0):
+        f, u = PRIMITIVES[function], mp.make_mpf(self.raw)
+        if f.has_kink:
+            return Precise(
+                f.mpmath(mp, u)._mpf_, -math.inf if f.shape is Shape.JUMP else self.error
+            )
+        outside = f.domain is Domain.UNIT and (ONE - self * self).sign < 0
+        if outside or (f.domain is Domain.POSITIVE and self.sign <= 0):
             raise Undefined
-        if function != "log" and self.size > _MAX_ARGUMENT_BITS:
+        if f.growth is not Growth.RECIPROCAL and self.size > _MAX_ARGUMENT_BITS:
             raise Undefined
-        u = mp.make_mpf(self.raw)
-        value = mp.re(_FUNCTIONS[function](u))
-        return Precise(value._mpf_, self.error + _slope_bits(function, u, value))
+        value = mp.re(f.mpmath(mp, u))
+        return Precise(value._mpf_, self.error + _slope_bits(f.growth, u, value))
 
 
 ZERO, ONE = Precise.of(0), Precise.of(1)
 Vector = list[Precise]
 Matrix = list[Vector]
 
-_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
-    **{
-        name: getattr(mp, name)
-        for name in (
-            "sin",
-            "cos",
-            "exp",
-            "log",
-            "sinh",
-            "cosh",
-            "tanh",
-            "sech",
-            "atan",
-            "asin",
-            "erf",
-        )
-    },
-    "sigmoid": lambda u: 1 / (1 + mp.exp(-u)),
-    "softplus": lambda u: max(u, 0) + mp.log1p(mp.exp(-abs(u))),
-}
 
-
-def _slope_bits(function: str, u: Any, value: Any) -> float:
+def _slope_bits(growth: Growth, u: Any, value: Any) -> float:
     """An upper estimate of log₂|f′(u)|."""
-    if function == "log":
-        return -float(mp.mag(u))
-    if function in ("tanh", "erf", "sigmoid"):
-        return -abs(float(u)) * math.log2(math.e)
-    if function in ("exp", "sech", "softplus"):
-        return float(mp.mag(value))
-    return max(0.0, float(mp.mag(value)))
+    match growth:
+        case Growth.RECIPROCAL:
+            return -float(mp.mag(u))
+        case Growth.VANISHING:
+            return -abs(float(u)) * math.log2(math.e)
+        case Growth.VALUE:
+            return float(mp.mag(value))
+        case Growth.VALUE_OR_ONE:
+            return max(0.0, float(mp.mag(value)))
 
 
 def floats(values: Sequence[Any]) -> Array:
@@ -190,7 +172,7 @@ def compute(program: Program, point: Vector, columns: Sequence[Array] = ()) -> V
 
 
 class Elimination:
-    """Complete pivoting, until what remains is zero or below 2^`floor`."""
+    """Gaussian elimination at any shape and rank, until what remains is zero or below 2^`floor`."""
 
     def __init__(self, matrix: Matrix, floor: float = -math.inf) -> None:
         self._work = work = [list(row) for row in matrix]

@@ -8,8 +8,8 @@ from typing import Any
 
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.arithmetic.precise import ONE, ZERO, Precise, Scalars
+from precond_cli.landscape.arithmetic.primitives import slope
 from precond_cli.landscape.budget import Budget
-from precond_cli.landscape.formula.derivatives import slope
 
 Exponents = tuple[int, ...]
 Polynomial = dict[Exponents, Precise]

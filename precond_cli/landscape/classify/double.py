@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from precond_cli.landscape.arithmetic.floats import EPSILON, Array, Mask
-from precond_cli.landscape.arithmetic.intervals import Interval, enclose, outward
+from precond_cli.landscape.arithmetic.intervals import Interval, enclose
 from precond_cli.landscape.arithmetic.precise import exact
 from precond_cli.landscape.budget import Budget
 from precond_cli.landscape.classify.fallbacks import evident_extremum
@@ -23,7 +23,7 @@ from precond_cli.landscape.point import (
     along_continuum,
     by_shape,
     numbers,
-    second_order,
+    point_from_spectrum,
     unit,
 )
 from precond_cli.landscape.search.continua import local_dimensions
@@ -58,9 +58,8 @@ def is_stationary(loss: Loss, points: Array) -> Mask:
     size = np.maximum(1, abs(points).max(axis=1, keepdims=True))
     with np.errstate(all="ignore"):
         stationary: Mask = (abs(F) <= _STATIONARY * size * abs(J).sum(axis=2)).all(axis=1)
-    if isinstance(loss, FormulaLoss):
-        for i in np.flatnonzero(stationary & (abs(J).max(axis=2) < 1e-290).any(axis=1)):
-            stationary[i] = not loss.stationary.underflows(points[i])
+    for i in np.flatnonzero(stationary & (abs(J).max(axis=2) < 1e-290).any(axis=1)):
+        stationary[i] = not loss.underflows_at(points[i])
     return stationary & np.isfinite(loss.values(points))
 
 
@@ -75,28 +74,20 @@ def _resolved_eigh(gradient: Array, hessian: Array) -> tuple[Array, Array]:
 
 def classify_rounded(loss: Loss, x: Array, budget: Budget) -> Point:
     value = float(loss.values(x[None])[0])
-    if isinstance(loss, FormulaLoss) and not loss.domain(outward(x[None], x[None]))[0][0]:
+    if not loss.is_smooth_at(x):
         return Point(numbers(x), value, *KINK)
     (gradient,), (hessian,) = loss.slopes.linearize(x[None])
     if not np.isfinite(hessian).all():
         return Point(numbers(x), math.inf, *NOT_CRITICAL)
     eigenvalues, vectors = _resolved_eigh(gradient, hessian)
-    point = Point(
-        numbers(x),
-        value,
-        *NOT_CRITICAL,
-        gradient=numbers(gradient),
-        eigenvalues=numbers(eigenvalues[::-1]),
-        degenerate=not eigenvalues.all(),
-        hessian=hessian,
-    )
-    if not is_stationary(loss, x[None])[0]:
+    is_critical = is_stationary(loss, x[None])[0]
+    point = point_from_spectrum(x, value, gradient, eigenvalues, hessian, is_critical=is_critical)
+    if not is_critical:
         return point
-    positive, negative = int((eigenvalues > 0).sum()), int((eigenvalues < 0).sum())
+    (positive, negative), verdict, way_out = point.signs, point.classification, None
     flat = vectors[:, eigenvalues == 0]
     continuum = _dimension(loss, x, flat, budget) if point.degenerate else 0
-    verdict, way_out = second_order(positive, negative, len(x)), None
-    if verdict is None:
+    if point.kind is Kind.UNDECIDED:
         verdict, way_out = _probe(loss, point, flat, positive, negative, continuum)
     if verdict.kind is Kind.SADDLE and negative:
         direction = unit(vectors[:, 0])
@@ -223,18 +214,9 @@ def classify_proven(loss: FormulaLoss, roots: Interval) -> list[Point | None]:
     ways_out = checked_escapes(loss, x, directions, eigenvalues[:, 0])
     points: list[Point | None] = []
     for i in range(count):
-        positive = int((eigenvalues[i] > 0).sum())
-        verdict = second_order(positive, n - positive, n)
-        assert verdict
-        saddle = verdict.kind is Kind.SADDLE
-        point = Point(
-            numbers(x[i]),
-            float(values[i]),
-            *verdict,
-            gradient=numbers(gradients[i]),
-            eigenvalues=numbers(eigenvalues[i, ::-1]),
-            way_out=ways_out[i] if saddle else None,
-            hessian=H[i],
-        )
-        points.append(point if certain[i] and (ways_out[i] or not saddle) else None)
+        figures = x[i], float(values[i]), gradients[i], eigenvalues[i], H[i]
+        point = point_from_spectrum(*figures, is_critical=True)
+        way_out = ways_out[i] if point.kind is Kind.SADDLE else None
+        is_settled = certain[i] and (way_out or point.kind is not Kind.SADDLE)
+        points.append(replace(point, way_out=way_out) if is_settled else None)
     return points

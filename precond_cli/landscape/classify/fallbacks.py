@@ -17,12 +17,10 @@ from precond_cli.landscape.arithmetic.precise import (
     floats,
     largest,
 )
+from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Shape
 from precond_cli.landscape.budget import Budget
 from precond_cli.landscape.losses.loss import FormulaLoss
 from precond_cli.landscape.search.polish import Polisher
-
-_INCREASING = {"exp", "log", "sinh", "tanh", "sigmoid", "softplus", "atan", "asin", "erf"}
-_AT_ZERO = {"cosh": 1, "cos": -1, "sech": -1}
 
 
 class _Local(NamedTuple):
@@ -59,13 +57,13 @@ class _Local(NamedTuple):
         return self.following(value, value.sign * self.value.sign * (1 if exponent > 0 else -1))
 
     def apply(self, function: str) -> "_Local":
-        value = self.value.apply(function)
-        if function in _AT_ZERO and not self.value:
-            return _Local(value, _AT_ZERO[function] > 0, _AT_ZERO[function] < 0)
-        if function in ("abs", "relu") and not value:
+        f, value, side = PRIMITIVES[function], self.value.apply(function), self.value.sign
+        if (f.shape is Shape.VALLEY and not side) or (f.shape is Shape.RAMP and side <= 0):
             return _Local(value, True, False)
-        bent = function in ("abs", "relu", "cosh")
-        return self.following(value, self.value.sign if bent else int(function in _INCREASING))
+        if not side and (f.shape is Shape.PEAK or (f.shape is Shape.WAVE and not f.crest)):
+            return _Local(value, False, True)
+        slopes = {Shape.RISING: 1, Shape.RAMP: 1, Shape.VALLEY: side, Shape.PEAK: -side}
+        return self.following(value, slopes.get(f.shape, 0))
 
 
 class _Shapes(Scalars):

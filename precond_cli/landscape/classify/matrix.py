@@ -1,6 +1,7 @@
 """Verdicts from dumped Hessians, where rounding decides what counts as zero."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,31 +9,21 @@ import numpy as np
 from precond_cli.errors import InputError, NumericalError
 from precond_cli.landscape.arithmetic.floats import EPSILON, Array
 from precond_cli.landscape.point import (
-    NOT_CRITICAL,
-    Basis,
-    Classification,
     Escape,
     Kind,
     Point,
     numbers,
-    second_order,
+    point_from_spectrum,
     unit,
 )
 
 if TYPE_CHECKING:
     from precond_cli.backends.base import Backend
 
-_SINGULAR = Classification(
-    Kind.UNDECIDED, Basis.SECOND_ORDER, "an eigenvalue is zero within rounding, and none opposes"
-)
 # A Hessian from automatic differentiation sums many rounded terms, in another order on each side.
 _ASYMMETRY_ROUNDINGS = 1000
 _MOST_ASYMMETRY = 0.02
 _COMPUTING_ROUNDINGS = 4  # Beyond those of storing it.
-
-
-def eigh_flops(count: int, size: int) -> float:
-    return 10.0 * count * size**3
 
 
 def classify_matrices(
@@ -74,18 +65,10 @@ def classify_matrices(
 
 
 def _point(spectrum: Array, steepest: Array, gradient: Array | None, rounding: float) -> Point:
-    positive, negative = int((spectrum > 0).sum()), int((spectrum < 0).sum())
-    verdict = second_order(positive, negative, len(spectrum)) or _SINGULAR
     # With no point to give a scale, the gradient is zero if a tiny move explains it.
     move = np.clip(16 * rounding, 1e-10, 1e-5)
-    if gradient is not None and abs(gradient).max() > move * abs(spectrum).max():
-        verdict = NOT_CRITICAL
-    return Point(
-        None,
-        None,
-        *verdict,
-        gradient=None if gradient is None else numbers(gradient),
-        eigenvalues=numbers(spectrum[::-1]),
-        degenerate=not spectrum.all(),
-        way_out=Escape(numbers(unit(steepest))) if verdict.kind is Kind.SADDLE else None,
-    )
+    is_critical = gradient is None or abs(gradient).max() <= move * abs(spectrum).max()
+    point = point_from_spectrum(None, None, gradient, spectrum, None, is_critical=is_critical)
+    if point.kind is Kind.SADDLE:
+        return replace(point, way_out=Escape(numbers(unit(steepest))))
+    return point

@@ -25,7 +25,6 @@ from precond_cli.landscape.losses.loss import FormulaLoss
 from precond_cli.landscape.point import (
     ESCAPE_STEPS,
     KINK,
-    NOT_CRITICAL,
     Basis,
     Classification,
     Escape,
@@ -35,7 +34,7 @@ from precond_cli.landscape.point import (
     by_shape,
     extremum,
     numbers,
-    second_order,
+    point_from_spectrum,
     unit,
 )
 from precond_cli.landscape.search.polish import Polisher
@@ -57,23 +56,16 @@ def classify(loss: FormulaLoss, x: Vector, budget: Budget) -> Point:
     gradient, hessian = Polisher(loss.slopes, budget).linearize(x)
     curved = sorted(Elimination(hessian).columns)
     eigenvalues, steepest = _spectrum(hessian, len(curved))
-    point = Point(
-        at,
-        value,
-        *NOT_CRITICAL,
-        gradient=numbers(gradient),
-        eigenvalues=numbers(eigenvalues),
-        degenerate=len(curved) < len(x),
-        hessian=floats(hessian),
+    point = point_from_spectrum(
+        at, value, gradient, eigenvalues, floats(hessian), is_critical=not any(gradient)
     )
-    if any(gradient):
+    if point.kind is Kind.NOT_CRITICAL:
         return point
-    positive, negative = sum(v > 0 for v in eigenvalues), sum(v < 0 for v in eigenvalues)
+    (positive, negative), verdict, way_out = point.signs, point.classification, None
     continuum = Polisher(loss.stationary, budget).dimension(x, len(x)) if point.degenerate else 0
-    verdict, way_out = second_order(positive, negative, len(x)), None
-    if verdict is None and continuum == len(x) - len(curved):
+    if point.kind is Kind.UNDECIDED and continuum == len(x) - len(curved):
         verdict = along_continuum(positive, negative)
-    if verdict is None:
+    elif point.kind is Kind.UNDECIDED:
         sign = bool(positive) - bool(negative)
         verdict, way_out = _beyond_second_order(loss, x, hessian, curved, sign, continuum, budget)
     if verdict.kind is Kind.SADDLE and negative:
@@ -82,7 +74,7 @@ def classify(loss: FormulaLoss, x: Vector, budget: Budget) -> Point:
 
 
 def _spectrum(hessian: Matrix, rank: int) -> tuple[list[float], Array]:
-    """The eigenvalues, largest first, and the eigenvector of the smallest."""
+    """The eigenvalues, rising, and the eigenvector of the smallest."""
     size = len(hessian)
     values, vectors = np.linalg.eigh(np.clip(floats(hessian), -1e300, 1e300))
     magnitudes = np.sort(abs(values))
@@ -94,7 +86,7 @@ def _spectrum(hessian: Matrix, rank: int) -> tuple[list[float], Array]:
     null = sorted(range(size), key=lambda i: abs(values[i]))[: size - rank]
     # One that is too small for a float keeps its sign.
     kept = [math.copysign(max(abs(float(v)), math.ulp(0)), -1 if v < 0 else 1) for v in values]
-    return [0.0 if i in null else kept[i] for i in reversed(range(size))], unit(vectors[:, 0])
+    return [0.0 if i in null else kept[i] for i in range(size)], unit(vectors[:, 0])
 
 
 def _beyond_second_order(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from fractions import Fraction
 
+from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Shape
 from precond_cli.landscape.formula.graph import Graph
 
 _HALF = Fraction(1, 2)
@@ -39,9 +40,8 @@ def _gelu(g: Graph, u: int) -> int:
     return g.scale(_HALF, g.multiply(u, g.add(g.one, erf)))
 
 
-_PRIMITIVES = "sin cos exp log sinh cosh tanh sech sigmoid softplus atan asin erf abs relu"
 UNARY: dict[str, Unary] = {
-    **{name: _primitive(name) for name in _PRIMITIVES.split()},
+    **{name: _primitive(name) for name, f in PRIMITIVES.items() if f.shape is not Shape.JUMP},
     "sqrt": lambda g, u: g.power(u, _HALF),
     "cbrt": lambda g, u: g.multiply(_sign(g, u), g.power(g.apply("abs", u), Fraction(1, 3))),
     "square": lambda g, u: g.power(u, 2),

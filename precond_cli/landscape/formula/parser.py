@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial, reduce
 
-from precond_cli.errors import InputError
+from precond_cli.errors import InputError, parameter
 from precond_cli.landscape.formula.functions import BINARY, UNARY, function_named, raise_to
 from precond_cli.landscape.formula.graph import Graph
 from precond_cli.landscape.formula.tokens import Token, plain_name, syntax_error, tokenize
@@ -64,13 +64,14 @@ def parse(text: str, variables: Sequence[str] | None = None, data: Collection[st
 
 
 def _check_declared(declared: list[str], found: list[str]) -> None:
+    where = parameter("variables")
     for name in declared:
         if [token.kind for token in tokenize(name)] != ["name", "end"]:
-            raise InputError(f"{name!r} is not a variable's name", where="--vars")
+            raise InputError(f"{name!r} is not a variable's name", where=where)
         if declared.count(name) > 1:
-            raise InputError(f"{name} is listed twice", where="--vars")
+            raise InputError(f"{name} is listed twice", where=where)
     if missing := [name for name in found if name not in declared]:
-        raise InputError(f"the formula also has {', '.join(missing)}", where="--vars")
+        raise InputError(f"the formula also has {', '.join(missing)}", where=where)
 
 
 def _without_left_side(tokens: list[Token]) -> list[Token]:

@@ -8,7 +8,6 @@ multiple roots into simple ones, and removes tails, saturation and poles.
 w²·mean(x²). The means are exact fractions, so the function is the same, at no cost per row.
 """
 
-import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -16,14 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.primitives import PRIMITIVES
 from precond_cli.landscape.formula.graph import Graph
 
-# Each function stays strictly between these.
-_NEVER_REACHED = {
-    **dict.fromkeys(("exp", "sech", "cosh", "softplus"), (0, math.inf)),
-    **dict.fromkeys(("tanh", "erf"), (-1, 1)),
-    "sigmoid": (0, 1),
-}
 # Past these, expanded products cost more, and enclose worse, than they gain.
 _MAX_FACTORS = 24
 _MAX_DENOMINATORS = 3
@@ -61,9 +55,9 @@ def _never_zero(graph: Graph, index: int) -> bool:
             shift, index = number, second
     factor, index = graph.coefficient(index)
     op, _, function = graph.nodes[index]
-    if op != "apply" or function not in _NEVER_REACHED:
+    if op != "apply":
         return op == "pi" and not shift
-    low, high = _NEVER_REACHED[function]
+    low, high = PRIMITIVES[function].between
     return not low < Fraction(-shift) / factor < high
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from precond_cli.errors import InputError
 from precond_cli.landscape.arithmetic.floats import Array, Floats, Mask, evaluate, row_count
-from precond_cli.landscape.arithmetic.intervals import Interval, enclose
+from precond_cli.landscape.arithmetic.intervals import Interval, enclose, outward
 from precond_cli.landscape.formula import derivatives
 from precond_cli.landscape.formula.derivatives import jacobian
 from precond_cli.landscape.formula.graph import Graph, Program
@@ -104,6 +104,16 @@ class Loss(ABC):
         """Equations whose solutions are the critical points."""
         return self.slopes
 
+    def is_smooth_at(self, point: Array) -> bool:
+        return True
+
+    def underflows_at(self, point: Array) -> bool:
+        """Whether the equations may look solved only because floats cannot hold them."""
+        return False
+
+    def random_point(self, rng: np.random.Generator) -> Array:
+        return rng.normal(size=len(self.variables))
+
 
 class FormulaLoss(Loss):
     def __init__(self, formula: Formula, data: Mapping[str, Array]) -> None:
@@ -165,6 +175,12 @@ class FormulaLoss(Loss):
         g = self.graph
         sides = [g.scale(side, guard.node) for guard in self.guards for side in (1, -1)]
         return Program(g, [g.mean(g.apply("step", node)) for node in sides])
+
+    def is_smooth_at(self, point: Array) -> bool:
+        return bool(self.domain(outward(point[None], point[None]))[0][0])
+
+    def underflows_at(self, point: Array) -> bool:
+        return self.stationary.underflows(point)
 
     def domain(self, boxes: Interval) -> tuple[Mask, Mask]:
         """Whether the loss is smooth throughout each box, and whether it is nowhere defined."""

@@ -80,6 +80,13 @@ class Network(Loss):
             a.reshape(*a.shape[:-1], *shape) for a, shape in zip(parts, self.shapes, strict=True)
         ]
 
+    def random_point(self, rng: np.random.Generator) -> Array:
+        """A layer's variance is 1/(inputs + 1)."""
+        point = super().random_point(rng)
+        for W in self.weights(point):
+            W /= np.sqrt(W.shape[1])
+        return point
+
     def _activate(self, z: Array) -> tuple[Array, Array, Array]:
         if self.activation == "linear":
             return z, np.ones_like(z), np.zeros_like(z)

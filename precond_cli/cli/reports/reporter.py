@@ -1,0 +1,108 @@
+"""What the reports of all the runner's commands share: notices, failures, progress and outputs."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Generic
+
+from precond_cli.cli.reports import describe, report
+from precond_cli.cli.reports.report import Report, counted, in_flags
+from precond_cli.errors import ExitCode, Notice, NoticeKind
+from precond_cli.jobs.runner.batch import Job, run_job
+from precond_cli.jobs.runner.operation import Done, Event, Figures, TaskResult
+
+NOTICES_OF_A_KIND = 3
+
+
+class Reporter(ABC, Generic[Figures]):
+    activity: str  # For the progress bar.
+
+    def __init__(self, out: Report) -> None:
+        self.out = out
+        self.arrays = 0  # So far, with the one that is under way.
+        self._results: Counter[str] = Counter()
+        self._notices: Counter[NoticeKind] = Counter()
+        self._said: set[Notice] = set()
+        self._remarks: list[tuple[str, str]] = []
+        self._written: list[str] = []
+        self._exit_code = ExitCode.DONE
+        self._show_progress: Callable[[float | None], None] = lambda share: None
+
+    @abstractmethod
+    def add(self, done: Done[Figures]) -> None:
+        """Print what can be printed of a block, and keep what the summary needs."""
+
+    @abstractmethod
+    def summarise(self) -> ExitCode | None:
+        """Print the summary. Gives an exit code if a check has failed."""
+
+    def run(self, job: Job, *, keep_going: bool = False) -> ExitCode:
+        self.tasks, self._keep_going = len(job.tasks), keep_going
+        with report.progress(self.activity, quiet=self.out.is_quiet) as self._show_progress:
+            run_job(job, self._tell)
+        return self._finish()
+
+    def _tell(self, event: Event) -> None:
+        if isinstance(event, Done):
+            self._take(event)
+        elif isinstance(event, TaskResult):
+            self._conclude(event)
+        elif event not in self._said:
+            self._said.add(event)
+            if self._is_shown(event):
+                report.notify(event)
+
+    def _take(self, done: Done[Any]) -> None:
+        for batching, notices in zip(done.batchings, done.notices, strict=False):
+            for i, notice in notices:
+                if not self._is_shown(notice):
+                    continue
+                place = describe.matrix(batching, done.first + i)
+                if notice.kind is NoticeKind.DOMINANT_ROWS:
+                    is_plain = len(done.batchings) == 1 and not batching.index_shape
+                    self._remarks.append((f"{place}: {notice.text}", notice.text * is_plain))
+                else:
+                    report.warn(f"{place}: {in_flags(notice.text)}")
+        self.arrays += done.first == 0
+        self.add(done)
+        if self.tasks == 1 and done.batching.name is None:
+            self._show_progress((done.first + done.count) / done.batching.count)
+
+    def _is_shown(self, notice: Notice) -> bool:
+        self._notices[notice.kind] += 1
+        return self._notices[notice.kind] <= NOTICES_OF_A_KIND
+
+    def _conclude(self, result: TaskResult) -> None:
+        task, error, skipped = result
+        if error and not self._keep_going:
+            raise error
+        if error:
+            report.error(error)
+            self._exit_code = max(self._exit_code, error.exit_code)
+            message = error.worded(report.flag)[0]
+            self.out.record({"input": task.inputs[0], "error": message, "exit": error.exit_code})
+        elif not skipped:
+            self._written += (target.path for target in task.targets)
+        self._results["failed" if error else "skipped" if skipped else "done"] += 1
+        self._show_progress(self._results.total() / self.tasks)
+
+    def _finish(self) -> ExitCode:
+        out = self.out
+        unsaid = self._notices - Counter(dict.fromkeys(self._notices, NOTICES_OF_A_KIND))
+        more_remarks = unsaid.pop(NoticeKind.DOMINANT_ROWS, 0)
+        if unsaid:
+            report.warn(f"and {unsaid.total():,} more like these")
+        checked = self.summarise() or ExitCode.DONE
+        for with_place, without in self._remarks:
+            out.line(f"Note: {(self.arrays == 1 and without) or with_place}.", style="yellow")
+        if more_remarks:
+            out.line(f"Note: so it is in {more_remarks:,} more.", style="yellow")
+        if self._written:
+            out.line(report.wrote(self._written), style="green")
+        if skipped := self._results["skipped"]:
+            out.line(f"Skipped {counted(skipped, 'input')}: already done.")
+        if failed := self._results["failed"]:
+            report.warn(f"{failed:,} of {counted(self.tasks, 'input')} failed")
+        if not self.tasks:
+            out.line("This shard has no inputs.")
+        return max(self._exit_code, checked)

@@ -1,0 +1,138 @@
+"""What is reported of a matrix besides P: γ, β, λ, the spectrum, and notices."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precond_cli.backends.base import Array
+from precond_cli.errors import Notice, NoticeKind, parameter
+from precond_cli.fisher.core import shift, trace
+from precond_cli.fisher.inverse import Inverse, Weights
+from precond_cli.fisher.method import TRACE_FLOOR, Method
+from precond_cli.fisher.stack import Stack
+
+ROWS_NAMED = 3
+Notices = list[tuple[int, Notice]]  # Each with the place of its matrix in the stack.
+
+
+class Diagnostics(NamedTuple):
+    """Of shape (B, N) for rows and (B,) for matrices. `lam` is per row if λ is."""
+
+    gamma: Array
+    beta: Array
+    lam: Array
+    scale: Array
+    row_squares: Array
+    eigenvalues: Array | None = None
+
+
+def diagnose(S: Inverse, weights: Weights, scale: Array, method: Method) -> Diagnostics:
+    R, (rr, h, _, beta) = S.R, weights
+    if R.is_wide:  # A large row's y is nearly at right angles to it, so r·y cancels.
+        h = R.backend.xp.where(beta > 2, 1 - 1 / beta, h)
+    lam = as_lambda(R, S.mu, method)
+    return Diagnostics(
+        h * (R.N - 1), beta, lam if method.per_row_lambda else lam[:, 0], scale[:, 0], rr
+    )
+
+
+def as_lambda(R: Stack, mu: Array, method: Method) -> Array:
+    if method.lam is not None:
+        return R.backend.xp.full(mu.shape, method.lam)
+    lam = mu / (R.N - 1)
+    if len(R.lone):
+        lam[R.lone] *= 2  # Such a matrix was counted as having two rows.
+    return lam
+
+
+def smoothed_eigenvalues(R: Stack, K: Array, method: Method) -> Array:
+    """Of G = λI + K/(N−1), largest first."""
+    backend, t = R.backend, trace(K)
+    R.require_finite_trace(t)  # The eigensolvers must not see a NaN.
+    rising = backend.xp.maximum(backend.eigenvalues(K), 0)
+    values = rising[:, ::-1] / (R.N - 1) + as_lambda(R, shift(R, t, method), method)
+    if R.real is not None:  # Each row of padding added an eigenvalue λ.
+        values[backend.to_device(np.arange(K.shape[1]) >= R.real_rows[:, None])] = np.nan
+    return values
+
+
+def spread(values: NDArray[Any], real: NDArray[np.bool_] | None) -> NDArray[Any]:
+    """(B, N) → (B, 3): the least, median and greatest over the real rows."""
+    if real is None:
+        count, ordered = np.array(values.shape[-1]), np.sort(values)
+    else:
+        real = real | ~real.any(axis=-1, keepdims=True)  # All padding: report the padding's values.
+        count, ordered = real.sum(axis=-1), np.where(real, values, np.nan)
+        ordered.sort()
+    at = np.array([0 * count, (count - 1) // 2, count // 2, count - 1])
+    at = np.broadcast_to(at.T, (len(values), 4))
+    picked = np.take_along_axis(ordered, at, axis=-1)
+    picked[..., 1] += (picked[..., 2] - picked[..., 1]) / 2
+    return picked[..., [0, 1, 3]]
+
+
+def largest(values: NDArray[Any], count: int) -> list[int]:
+    """The places of the largest values, largest first."""
+    threshold = np.partition(values, -count)[-count] if count < len(values) else -np.inf
+    candidates = np.flatnonzero(values >= threshold)
+    places: list[int] = candidates[np.argsort(-values[candidates], kind="stable")[:count]].tolist()
+    return places
+
+
+def name_rows(rows: NDArray[Any]) -> str:
+    """As in "row 3", "rows 1, 4" and "9 rows (1, 4, 5, …)"."""
+    shown = ", ".join(map(str, rows[:ROWS_NAMED]))
+    if len(rows) > ROWS_NAMED:
+        return f"{len(rows):,} rows ({shown}, …)"
+    return f"row {shown}" if len(rows) == 1 else f"rows {shown}"
+
+
+def warnings_about(R: Stack, squares: Array, method: Method) -> Notices:
+    """From each row's ‖r_n‖². Usually there are none, which one reduction on the device shows."""
+    if not len(R.lone) and squares.min() >= TRACE_FLOOR:
+        return []
+    return list(_warnings(R, R.backend.to_host(squares), method))
+
+
+def _warnings(R: Stack, squares: NDArray[Any], method: Method) -> Iterator[tuple[int, Notice]]:
+    rows, t = R.real_rows, squares.sum(axis=1)
+    for i in _where(rows == 0):
+        yield i, Notice(NoticeKind.ALL_PADDING, "every row is padding, so P is 0")
+    for i in _where(rows == 1):
+        text = "a single row has no others to precondition it, so P is R"
+        yield i, Notice(NoticeKind.ONE_ROW, text)
+    for i in _where((rows > 1) & (t < TRACE_FLOOR) & (method.alpha is not None)):
+        text = f"trace(RᵀR) is {t[i]:.3g}, so λ is set from the floor {TRACE_FLOOR:g}"
+        yield i, Notice(NoticeKind.TRACE_FLOOR, text)
+    is_zero = squares == 0 if R.real is None else (squares == 0) & R.real
+    zeros = is_zero.sum(axis=1)
+    for i in _where((zeros > 0) & (zeros < rows)):
+        text = (
+            f"only zeros in {name_rows(R.first_row(i) + np.flatnonzero(is_zero[i]))}; "
+            f"padding changes the other rows unless {parameter('mask')} leaves it out"
+        )
+        yield i, Notice(NoticeKind.ZERO_ROWS, text)
+
+
+def notices_about(R: Stack, squares: Array, method: Method) -> Notices:
+    """The warnings, and a remark where a few rows hold most of the trace."""
+    notices = warnings_about(R, squares, method)
+    squares, few = R.backend.to_host(squares), np.clip(R.real_rows // 50, 1, 1000)
+    t = squares.sum(axis=1)
+    could_be = (R.real_rows >= 8) & (few * squares.max(axis=1) > t / 2)
+    for i in _where(could_be & (method.alpha is not None)):
+        rows = np.array(largest(squares[i], int(few[i])))
+        shares = np.cumsum(squares[i, rows]) / t[i]
+        if (count := int((shares <= 0.5).sum()) + 1) <= len(rows):
+            subject = name_rows(R.first_row(i) + rows[:count])
+            verb = "holds" if count == 1 else "hold"
+            text = f"{subject} {verb} {shares[count - 1]:.1%} of the trace, which sets λ"
+            notices.append((i, Notice(NoticeKind.DOMINANT_ROWS, text)))
+    return notices
+
+
+def _where(flags: NDArray[np.bool_]) -> list[int]:
+    places: list[int] = flags.nonzero()[0].tolist()
+    return places

@@ -1,0 +1,109 @@
+"""Which rows can be trusted, and the repair of the others."""
+
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from precond_cli.backends.base import Array
+from precond_cli.errors import NumericalError, ResourceError, parameter
+from precond_cli.fisher.inverse import Inverse, Weights
+from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
+from precond_cli.fisher.refine import dots, refined_rows
+from precond_cli.fisher.stack import Panel, Rows
+
+# A row is in doubt when `Inverse.error` exceeds this. The promises are 1e-6 and 1e-4, and the
+# margins cover what the estimate misses.
+DOUBT_IN_DOUBLE = 1e-8
+DOUBT_IN_SINGLE = 2e-5
+
+
+class Redone(NamedTuple):
+    matrix: int
+    rows: Rows
+    y: Array
+
+
+def is_safe_whatever_the_data(N: int, D: int, method: Method) -> bool:
+    """α alone bounds the condition number, so the usual α need no estimate of the error."""
+    if method.alpha is None or method.per_row_lambda:
+        return False
+    condition = min(1 + 2 * D / method.alpha, 1e30)
+    return bool(2.0**-53 * condition ** (1.5 if N <= D else 2) <= 10 * DOUBT_IN_DOUBLE)
+
+
+def is_sound(S: Inverse, rows: slice, weights: Weights, method: Method) -> Array:
+    """For each of these rows. It does not wait for the device."""
+    R, is_double = S.R, S.R.dtype is np.float64
+    sound = R.backend.xp.minimum(weights.h, weights.beta) >= 0  # Kaldi's checks. A NaN fails too.
+    if not (is_double and is_safe_whatever_the_data(*R.shape[1:], method)):
+        sound &= S.error(rows, weights) <= (DOUBT_IN_DOUBLE if is_double else DOUBT_IN_SINGLE)
+    return sound
+
+
+def unchanged_matrices(S: Inverse, method: Method) -> Rows:
+    """Those whose P is R: of one row, or of zeros, which have no scale. Refuses a NaN in R."""
+    R, t = S.R, S.R.backend.to_host(S.trace)[:, 0]
+    R.require_finite_trace(t)
+    return np.flatnonzero((R.real_rows < 2) | (method.rescale & (t < NEGLIGIBLE_TRACE)))
+
+
+def mend(
+    S: Inverse, rows: slice, weights: Weights, method: Method, unchanged: Rows
+) -> list[Redone]:
+    """Solve the rows in doubt again, and correct their weights in place."""
+    R, sound = S.R, is_sound(S, rows, weights, method)
+    if len(unchanged):
+        weights.h[unchanged], weights.yy[unchanged], weights.beta[unchanged] = 0, 0, 1
+        sound[unchanged] = True
+    if sound.all():
+        return []
+    doubtful = ~R.backend.to_host(sound)
+    if (size := 8 * int(doubtful.sum()) * R.shape[2]) > R.spare_bytes // 2 and not R.is_whole:
+        raise ResourceError(
+            f"{doubtful.sum():,} rows are ill-conditioned, and solving them again needs "
+            f"{4 * size / 2**20:,.0f}M more memory",
+            hint=f"raise {parameter('max_memory')}, {parameter('alpha')} or {parameter('lam')}",
+        )
+    redone = []
+    for i in np.flatnonzero(doubtful.any(axis=1)).tolist():
+        chosen = np.flatnonzero(doubtful[i])
+        y, ru = refined_rows(S, i, rows.start + chosen)
+        weights.beta[i, chosen] = beta = 1 + ru
+        y /= beta[:, None]
+        weights.h[i, chosen], weights.yy[i, chosen] = ru / beta, dots(y, y)[:, 0]
+        redone.append(Redone(i, rows.start + chosen, y))
+    return redone
+
+
+def patched(Y: Array, panel: Panel, redone: list[Redone]) -> Array:
+    """This panel of Y, with its share of the redone rows put in."""
+    for i, rows, y in redone:
+        inside = slice(*np.searchsorted(rows, [panel.rows.start, panel.rows.stop]))
+        Y[i, rows[inside] - panel.rows.start] = y[inside, panel.cols]
+    return Y
+
+
+def require_fit(
+    S: Inverse, weights: Weights, scale: Array, unchanged: Rows, dtype: DTypeLike
+) -> None:
+    """P may neither overflow `dtype` nor sink wholly into its subnormal numbers."""
+    R, to_host = S.R, S.R.backend.to_host
+    t, mu = to_host(S.trace)[:, 0], to_host(S.mu)
+    matters = t > 0
+    matters[unchanged] = False
+    # √(t/N)/(μ + t) ≤ max ‖u_n‖ ≤ √t/μ, which nearly always settles it without the device.
+    least, most = np.sqrt(t / R.shape[1]) / (mu.max(axis=1) + t), np.sqrt(t) / mu.min(axis=1)
+    if ((least > 1e-30) & (most * R.shape[1] < 1e30) & (t < 1e60) & (t > 1e-60))[matters].all():
+        return
+    limits: np.finfo[Any] = np.finfo(cast(Any, dtype))
+    longest = weights.squares_of_U().max(axis=1, keepdims=True) ** 0.5
+    peak = to_host(longest * (scale * (R.N - 1)))[:, 0]
+    smallest = np.minimum(float(limits.tiny), np.sqrt(t / R.shape[1]) / 2)
+    unfit = matters & ~((peak > smallest) & (peak < float(limits.max)))
+    if unfit.any():
+        raise NumericalError(
+            f"the result for {R.locate(int(unfit.argmax()), None, None)} "
+            f"is outside the range of {limits.dtype}",
+            hint=f"scale the input, or try {parameter('rescale')}",
+        )

@@ -1,0 +1,98 @@
+"""What a command brings to the runner: its cost, its fields and its computation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from numpy.typing import NDArray
+
+from precond_cli.backends.base import Backend
+from precond_cli.errors import Notice, PrecondError
+from precond_cli.fisher.diagnostics import Notices
+from precond_cli.formats.base import Scalar
+from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem
+from precond_cli.jobs.runner.inputs import Inputs
+from precond_cli.jobs.runner.minibatches import Batching, Reading
+from precond_cli.jobs.runner.plan import CostModel
+from precond_cli.jobs.runner.writer import Field, Target
+
+Figures = TypeVar("Figures")
+WritePanel = Callable[[NDArray[Any], int, int], None]  # Values of the primary field, row, column.
+
+
+class Task(NamedTuple):
+    """Inputs that share their outputs. `partner` holds the arrays that go with theirs."""
+
+    inputs: tuple[str, ...]
+    targets: tuple[Target, ...] = ()
+    force: bool = False
+    partner: str | None = None
+
+
+class TaskResult(NamedTuple):
+    task: Task
+    error: PrecondError | None = None
+    skipped: bool = False
+
+
+@dataclass(frozen=True)
+class Computed(Generic[Figures]):
+    """For a block of minibatches. All arrays are on the host."""
+
+    figures: Figures  # For the report.
+    notices: Sequence[Notices] = ()  # For each of the subject's `batchings`.
+    values: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # By field.
+
+
+@dataclass(frozen=True)
+class Done(Generic[Figures]):
+    """What a report hears of a block. It holds no open file, so it can travel between processes."""
+
+    batchings: Sequence[Batching]
+    first: int  # The number of the block's first minibatch.
+    count: int
+    device: str
+    figures: Figures
+    notices: Sequence[Notices]
+
+    @property
+    def batching(self) -> Batching:
+        return self.batchings[0]
+
+    @property
+    def is_last(self) -> bool:
+        return self.first + self.count == self.batching.count
+
+
+Event = Done[Any] | Notice | TaskResult
+Emit = Callable[[Event], None]
+
+
+class Operation(ABC, Generic[Figures]):
+    """It has to pickle, for Dask."""
+
+    reading: Reading
+
+    def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:
+        """By default, each array by itself."""
+        for array in inputs.matrices(address):
+            yield Subject([array], [Batching.of(array, self.reading)], inputs.mask, array.name)
+
+    @abstractmethod
+    def cost(self, subject: Subject) -> CostModel: ...
+
+    def fields(self, subject: Subject) -> list[Field]:
+        return []
+
+    @abstractmethod
+    def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Figures]:
+        """In any thread. `write` is only for an item in panels, whose turn it then is."""
+
+    def follow_up(self, item: WorkItem, figures: Figures, engine: Engine) -> Figures:
+        """Work that has to go in the order of the items."""
+        return figures
+
+    def record(self) -> dict[str, Scalar]:
+        """The settings that a result file keeps."""
+        return {}

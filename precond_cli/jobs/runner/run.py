@@ -1,0 +1,102 @@
+"""One task of any operation: from its inputs, block by block, to its outputs."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import Any
+
+from precond_cli.errors import PrecondError, error_context
+from precond_cli.formats.base import Output
+from precond_cli.formats.outputs import open_output
+from precond_cli.formats.storage.targets import check_target
+from precond_cli.jobs.runner.engine import Engine, WorkItem, in_order
+from precond_cli.jobs.runner.inputs import Inputs
+from precond_cli.jobs.runner.masks import Mask
+from precond_cli.jobs.runner.operation import (
+    Computed,
+    Done,
+    Emit,
+    Operation,
+    Task,
+    TaskResult,
+    WritePanel,
+)
+from precond_cli.jobs.runner.provenance import Sources
+from precond_cli.jobs.runner.writer import Target, Writer
+
+
+def run_and_report(
+    operation: Operation[Any], task: Task, mask: Mask | None, engine: Engine, emit: Emit
+) -> None:
+    """Run a task, and end its events with its result."""
+    try:
+        with error_context(task.inputs[0]):
+            run(operation, task, mask, engine, emit)
+    except PrecondError as error:
+        emit(TaskResult(task, error.with_traceback(None)))
+    else:
+        emit(TaskResult(task))
+
+
+def run(
+    operation: Operation[Any], task: Task, mask: Mask | None, engine: Engine, emit: Emit
+) -> None:
+    """The outputs appear only if all goes well."""
+    with ExitStack() as drafts:
+        outputs = {
+            target: drafts.enter_context(open_output(target.path, target.format, force=task.force))
+            for target in task.targets
+        }
+        containers = [output for output in outputs.values() if output.is_container]
+        others = task.partner, mask.address if mask else None
+        sources = Sources(task.inputs, *others) if containers else None
+
+        def on_links(files: tuple[str, ...]) -> None:
+            for target in task.targets:
+                check_target(target.path, force=True, inputs=files)
+            if sources:
+                sources.add_linked(files)
+
+        for address in task.inputs:
+            with ExitStack() as cleanup:
+                inputs = Inputs(mask, cleanup, emit, on_links)
+                items = (
+                    item
+                    for subject in operation.subjects(address, task.partner, inputs)
+                    for item in engine.items(subject, operation.cost(subject))
+                )
+                _compute_and_write(operation, items, engine, outputs, emit)
+        for output in containers:
+            output.record_settings({**operation.record(), "sources": str(sources)})
+
+
+def _compute_and_write(
+    operation: Operation[Any],
+    items: Iterator[WorkItem],
+    engine: Engine,
+    outputs: dict[Target, Output],
+    emit: Emit,
+) -> None:
+    """Worker threads read and compute, while this one writes and reports, in order."""
+
+    def compute(item: WorkItem, write: WritePanel) -> tuple[Computed[Any], str]:
+        return engine.compute(
+            item, lambda backend: (operation.compute(item, backend, write), backend.name)
+        )
+
+    def ahead_of_its_turn(item: WorkItem) -> tuple[Computed[Any], str] | None:
+        return None if item.in_panels else compute(item, _too_early)
+
+    with closing(in_order(ahead_of_its_turn, items)) as results:
+        for item, result in results:
+            subject, block = item.subject, item.block
+            if block.first == 0:
+                writer = Writer(outputs, operation.fields(subject), item)
+            computed, device = result or compute(item, writer.panels_of(item))
+            writer.write(item, computed.values)
+            figures = operation.follow_up(item, computed.figures, engine)
+            place = subject.batchings, block.first, block.count
+            emit(Done(*place, device, figures, computed.notices))
+
+
+def _too_early(*panel: object) -> None:
+    raise RuntimeError("only an item in panels may write as it is computed")
