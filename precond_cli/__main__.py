@@ -34,7 +34,7 @@ def _run() -> int:
 
 
 def _occupy_closed_streams() -> None:
-    """Else the first file opened would become, say, stdout. Arrays sent there still fail."""
+    """Fill closed descriptors 0 to 2, or the first file opened would become stdout or stderr."""
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:
             os.open(os.devnull, os.O_RDONLY)

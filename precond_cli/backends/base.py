@@ -53,7 +53,7 @@ class Backend(ABC):
     def invert(self, K: Array, mu: Array) -> tuple[Array, Array]:
         """S = (μI + K)⁻¹, and the lower triangular W with S = WᵀW. Destroys K."""
         diagonal(K)[...] += mu
-        W = self.xp.zeros(K.shape, K.dtype)
+        W = self.zeros(K.shape, K.dtype)
         self._inverse_factor(K, W)
         return self.matmul(W.mT, W, out=K), W
 
@@ -103,6 +103,9 @@ class Backend(ABC):
     @abstractmethod
     def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """A host array that moves to and from the device at full speed."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self.xp.zeros(shape, dtype)
 
     @abstractmethod
     def to_device(self, a: Array) -> Array: ...

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from precond_cli.backends.base import Array, Backend
+from precond_cli.backends.scratch import Scratch
 
 
 class Cpu(Backend):
@@ -15,6 +16,14 @@ class Cpu(Backend):
     xp = np
     leaf_size = 16
     block_bytes = 8 << 20
+
+    def __init__(self) -> None:
+        self.empty = Scratch().empty
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        array = self.empty(shape, dtype)
+        array.fill(0)
+        return array
 
     def active(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")
@@ -32,17 +41,23 @@ class Cpu(Backend):
         return np.asarray(a)
 
     def convert(self, a: Array, dtype: DTypeLike) -> Array:
-        return np.ascontiguousarray(a, dtype)
+        if a.dtype == dtype and a.flags.c_contiguous:
+            return a
+        converted = self.empty(a.shape, dtype)
+        converted[...] = a
+        return converted
 
     def matmul(
         self, a: Array, b: Array, out: Array = None, *, sign: int = 1, add: bool = False
     ) -> Array:
         if add:
-            return (np.add if sign > 0 else np.subtract)(out, a @ b, out=out)
+            return (np.add if sign > 0 else np.subtract)(out, self.matmul(a, b), out=out)
+        if out is None:
+            out = self.empty((*a.shape[:2], b.shape[2]), a.dtype)
         return np.matmul(a if sign > 0 else -a, b, out=out)
 
     def times_own_transpose(self, X: Array) -> Array:
-        return X @ X.mT  # NumPy calls syrk when both operands are the same memory.
+        return self.matmul(X, X.mT)  # NumPy calls syrk when both operands are the same memory.
 
     def leaf_inverse_factor(self, A: Array, W: Array) -> None:
         try:
@@ -52,7 +67,7 @@ class Cpu(Backend):
             if len(A) == 1:
                 W[...] = np.nan
                 return
-            for half in (slice(len(A) // 2), slice(len(A) // 2, None)):  # Find the culprits.
+            for half in (slice(len(A) // 2), slice(len(A) // 2, None)):  # Which ones failed?
                 self.leaf_inverse_factor(A[half], W[half])
 
     def row_dots(self, R: Array, Y: Array) -> Array:

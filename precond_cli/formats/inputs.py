@@ -175,7 +175,7 @@ class _Selection:
             if (dims := len(array.shape)) < self._min_dims:
                 needed = f"at least {self._min_dims} dimensions are needed"
                 raise UnusableArray(f"{dims}-D", hint=f"its shape is {array.shape}, and {needed}")
-            # Among matrices, it is a mask.
+            # A boolean array among other arrays is taken for their mask.
             among_others = entry.name is not None and not self._is_named(entry)
             if array.stored_type == "bool" and self._min_dims >= 2 and among_others:
                 raise UnusableArray("boolean", hint="name it as FILE:NAME to read it as 0 and 1")

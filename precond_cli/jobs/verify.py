@@ -135,7 +135,7 @@ class Verify(Operation[list[Finding]]):
         for at, finding in enumerate(figures if len(item.readers) > 1 else ()):
             if finding.faults.get("error") and self._explained < MOST_EXPLAINED:
                 self._explained += 1
-                why = engine.compute(item, partial(_explain, item, finding, engine.memory))
+                why, _ = engine.compute(item, partial(_explain, item, finding, engine.memory))
                 figures[at] = finding._replace(explanation=why)
         return figures
 

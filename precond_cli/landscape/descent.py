@@ -121,7 +121,7 @@ def minibatches(rows: int, size: int | None, rng: np.random.Generator) -> Iterat
 
 
 def _lost_in_rounding(move: Array, x: Array) -> bool:
-    """A variable on its way to zero would move for ever, so it is judged by the largest."""
+    """Moves are compared with the largest variable, or one tending to zero would never rest."""
     size = abs(x)
     return bool((move <= _ROUNDING * np.maximum(size, size.max() / 1000)).all())
 

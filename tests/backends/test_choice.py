@@ -22,6 +22,7 @@ class FakeGpu(Cpu):
     is_host = False
 
     def __init__(self, flops=1e13, blocks_before_failing=10**9):
+        super().__init__()
         self.flops, self.blocks_left = flops, blocks_before_failing
 
     def double_flops(self):

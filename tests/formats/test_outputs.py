@@ -215,7 +215,8 @@ def test_memory_does_not_grow_with_the_length(format):
     tracemalloc.start()
     try:
         with open_output("out", format, force=False) as output:
-            sinks = [output.create(None, f, (320, 4096, 8), block.dtype) for f in ("P", "gamma")]
+            fields = ["P", *["gamma"] * output.is_container]
+            sinks = [output.create(None, f, (320, 4096, 8), block.dtype) for f in fields]
             for index in range(320):
                 for sink in sinks:
                     sink.write(block, index * 4096)

@@ -38,7 +38,7 @@ class _Recording:
 
 
 class Recordings:
-    """Work that recurs, as in a training loop. The first few kinds are kept for good."""
+    """Graphs of work that recurs, as in a training loop. The first few are kept, and no more."""
 
     def __init__(self) -> None:
         self._recorded: dict[Hashable, _Recording] = {}
@@ -53,7 +53,7 @@ class Recordings:
         return self._recorded.get(key, work)(R)
 
     def _is_worth_recording(self, key: Hashable, R: Array) -> bool:
-        """Not at first: kernels and handles cannot be made while recording."""
+        """The first calls run unrecorded, since they may have to make kernels and handles."""
         if R.size > LARGEST_INPUT or len(self._recorded) >= MOST_RECORDINGS:
             return False
         if len(self._calls) > MOST_KEYS_COUNTED:

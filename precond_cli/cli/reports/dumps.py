@@ -60,4 +60,4 @@ class DumpReporter(Reporter[list[Point]]):
                 out.line("The gradients were assumed zero; check them with --gradient.")
 
     def summarise(self) -> None:
-        """Each array has had its own."""
+        """Nothing: each array is summarised as it ends."""

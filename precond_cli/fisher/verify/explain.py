@@ -105,7 +105,7 @@ class _Diagnosis:
             return
         for (method, P), rescale in product(candidates[:2], (False, True)):
             method = replace(method, rescale=rescale)
-            # Through the noise of rounding, a fit this near does not show other settings.
+            # Rounding alone can move the fitted α this far from the given one.
             is_as_given = abs(alpha / self.alpha - 1) < 0.02 and rescale == self.method.rescale
             if is_as_given and not self.method.per_row_lambda:
                 continue
@@ -191,7 +191,7 @@ class _Diagnosis:
         )
 
     def _is_smooth_deviation(self, errors: Array) -> bool:
-        """Other settings can be off by no more than rounding is, but a fit removes their error."""
+        """Whether a fit removes most of the error, which shows other settings and not rounding."""
         _, _, fitted = self._fit(with_beta=True, per_row=False)
         return bool(self.xp.median(self._errors(self.P, fitted)) < self.xp.median(errors) / 5)
 

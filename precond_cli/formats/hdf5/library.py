@@ -58,7 +58,7 @@ class OpenFile:
         self.name = h5f.get_name(file_id)
 
     def require_path(self, what: str) -> None:
-        """Given a file object, the library would take it for every other file as well."""
+        """Refuse links from a piped file: the library would take the pipe for their targets."""
         if not self.source.reachable_by_path:
             raise InputError(f"it {what}, which a pipe cannot bring", hint="name the file itself")
 

@@ -62,7 +62,7 @@ def _scalar(attribute: Any) -> object:
 
 def _find(file: OpenFile, name: str) -> Entry | None:
     if not file.source.reachable_by_path:
-        return None  # Each link on the way must be looked at.
+        return None  # Only the full walk refuses the external links of a piped file.
     name = "/" + name.strip("/")
     try:
         found = h5o.open(file.id, name_bytes(name))
@@ -72,7 +72,7 @@ def _find(file: OpenFile, name: str) -> Entry | None:
 
 
 def _dataset_entry(file: OpenFile, name: str) -> Entry:
-    """It keeps the name, since an open dataset would keep a linked file open too."""
+    """The entry holds a name, because an open dataset would keep a linked file open."""
     return Entry(name, partial(load_dataset, file, name))
 
 

@@ -66,7 +66,7 @@ class TypedArray(StoredArray):
     def read_into(self, out: NDArray[Any], row: int, column: int = 0) -> None:
         rows, columns = range(row, row + out.shape[0]), range(column, column + out.shape[1])
         height, width = table_shape(self.shape)
-        # Past its end lie the bytes of the next array, which would read without complaint.
+        # A read past the end would silently give the next array's bytes.
         if min(row, column) < 0 or rows.stop > height or columns.stop > width:
             raise IndexError(f"{rows} and {columns} lie outside {self.label}")
         if out.dtype != self.dtype or not out.flags.c_contiguous:
@@ -152,7 +152,7 @@ class GrainedArray(TypedArray):
 
     def _is_wasteful(self, wanted: list[Box]) -> bool:
         if tuple(side.stop for side in wanted[-1]) == self.shape:
-            return False  # A pass has only one last block, and it is often short.
+            return False  # The last block is often short, and is read only once a pass.
         fetched = sum(boxes.rounded_volume(self.shape, box, self._grain) for box in wanted)
         return fetched > _TOLERABLE_WASTE * sum(math.prod(boxes.extents(box)) for box in wanted)
 

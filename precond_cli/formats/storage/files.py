@@ -113,7 +113,7 @@ class DurableFile(File):
 
 
 class Memory:
-    """A few bytes that are not worth a file."""
+    """Scratch space that is too small to be worth a temporary file."""
 
     seekable = True
 
@@ -186,7 +186,7 @@ _HEAD = 1 << 17
 
 
 class LibraryFile:
-    """A file that never fails in a library's hands, and gathers its many tiny writes.
+    """The file object for HDF5 and zipfile. It hides failed writes from them, and joins tiny ones.
 
     After a failed write these libraries cannot be closed: they try again, complain as they are
     collected, and HDF5 may crash at exit. So the first failure is kept for `check`, and later

@@ -140,13 +140,13 @@ class Engine:
                     item.load(which)
             yield item
 
-    def compute(self, item: WorkItem, work: Callable[[Backend], T]) -> T:
-        """Do an item's arithmetic on its device, once its values have been read in this thread."""
+    def compute(self, item: WorkItem, work: Callable[[Backend], T]) -> tuple[T, str]:
+        """Read an item in this thread, and work on it on its device, whose name comes back."""
         for which in range(0 if item.in_panels else len(item.readers)):
             item.load(which)
         with error_context(item.batching.label):
             return self.devices.with_cpu_fallback(
-                item.plan.backend, lambda backend: backend.run(partial(work, backend))
+                item.plan.backend, lambda chosen: (chosen.run(partial(work, chosen)), chosen.name)
             )
 
 

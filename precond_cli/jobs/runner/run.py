@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from precond_cli.errors import PrecondError, error_context
@@ -78,20 +79,21 @@ def _compute_and_write(
 ) -> None:
     """Worker threads read and compute, while this one writes and reports, in order."""
 
-    def compute(item: WorkItem, write: WritePanel) -> tuple[Computed[Any], str]:
-        return engine.compute(
-            item, lambda backend: (operation.compute(item, backend, write), backend.name)
-        )
+    def compute(
+        item: WorkItem, write: WritePanel | None = None
+    ) -> tuple[Computed[Any], str] | None:
+        if item.in_panels and not write:
+            return None  # It writes as it computes, so it waits for its turn.
+        return engine.compute(item, partial(operation.compute, item, write=write or _too_early))
 
-    def ahead_of_its_turn(item: WorkItem) -> tuple[Computed[Any], str] | None:
-        return None if item.in_panels else compute(item, _too_early)
-
-    with closing(in_order(ahead_of_its_turn, items)) as results:
+    with closing(in_order(compute, items)) as results:
         for item, result in results:
             subject, block = item.subject, item.block
             if block.first == 0:
                 writer = Writer(outputs, operation.fields(subject), item)
-            computed, device = result or compute(item, writer.panels_of(item))
+            result = result or compute(item, writer.panels_of(item))
+            assert result
+            computed, device = result
             writer.write(item, computed.values)
             figures = operation.follow_up(item, computed.figures, engine)
             place = subject.batchings, block.first, block.count

@@ -53,7 +53,7 @@ def checked_escapes(
 
 
 def is_stationary(loss: Loss, points: Array) -> Mask:
-    """Whether each equation is as small as a tiny move could make it. A flat tail's is not."""
+    """Whether a tiny move would explain each residual. On a flat tail it would not."""
     F, J = loss.stationary.linearize(points)
     size = np.maximum(1, abs(points).max(axis=1, keepdims=True))
     with np.errstate(all="ignore"):
@@ -119,7 +119,7 @@ def _probe(
     """At a semidefinite Hessian: compare the loss at points in the flat directions."""
     assert point.value is not None
     if isinstance(loss, FormulaLoss):
-        meant = [simple_fraction(v, 0) or v for v in exact(point.at or ())]  # 0.1 is no float.
+        meant = [simple_fraction(v, 0) or v for v in exact(point.at or ())]  # As in 1/10.
         if sign := evident_extremum(loss, meant):
             return by_shape(sign, continuum), None
     if loss.never_negative and point.value <= (_STATIONARY**2) * max(point.eigenvalues):

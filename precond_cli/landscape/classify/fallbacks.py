@@ -45,7 +45,7 @@ class _Local(NamedTuple):
         product = self.value * other.value
         if not other.value:
             self, other = other, self
-        if not self.value:  # The other factor only lends its sign.
+        if not self.value:  # Beside a zero factor, only the other's sign matters.
             return self.following(product, other.value.sign or other.lowest - other.highest)
         a, b = self.following(product, other.value.sign), other.following(product, self.value.sign)
         return _Local(product, a.lowest and b.lowest, a.highest and b.highest)

@@ -34,7 +34,7 @@ from precond_cli.landscape.search.polish import Polisher
 from precond_cli.landscape.search.prune import Pruner
 from precond_cli.landscape.search.valleys import root_along_valley
 
-_FIRST_SECONDS = 0.06  # Of pruning, before looking for a continuum, which would eat the rest.
+_FIRST_SECONDS = 0.06  # Of pruning before the first search, since a continuum never prunes away.
 _STARTS = 1000
 _DESCENTS = 60
 _ITERATIONS = 60
@@ -71,7 +71,7 @@ class Search:
         return proven + fresh, False
 
     def _share_for_pruning(self) -> float:
-        """Little, once no proof is possible. In a plane, a proof comes soon or never."""
+        """Of the budget. It is small where a proof is impossible, or in 2-D, where one is quick."""
         if self.unproven:
             return 0.01 if any(point.continuum for point in self.unproven) else 0.15
         return 0.25 if len(self.units) <= 2 else 0.7
@@ -176,7 +176,7 @@ class Search:
         newton = self._newton(system, system.unknowns - n)
         most = max(8, min(_MAX_HITS, newton.affordable(30 * (n + 20), share=0.3)))
         hits = spread_out(hits, newton.units, most)
-        # Continua found before join in, to claim their branches.
+        # Add the points of known continua, so that their branches are not reported again.
         before = [p for p in self.unproven if p.continuum and smooth and p.eigenvalues]
         hits = np.concatenate([np.reshape([p.at for p in before], (-1, system.unknowns)), hits])
         if not len(hits):

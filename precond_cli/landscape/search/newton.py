@@ -61,7 +61,7 @@ class Newton:
                 if not going.any() or self.budget.overdrawn:
                     break
                 active, x, F, J = active[going], x[going], F[going], J[going]
-                # Far from any root, a row asks for no more than can be given.
+                # Far from any root, a residual is capped at what one step could remove.
                 F = np.clip(F, -reach, reach)
                 damping = (F**2).sum(axis=1) / (2 * reach) ** 2 + 1e-14
                 x = x - _damped_step(F, J, damping) * self.units

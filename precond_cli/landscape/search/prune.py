@@ -16,7 +16,7 @@ from precond_cli.landscape.losses.loss import FormulaLoss
 MAX_ROOTS = 20_000
 _SMALL = 1e-6  # A box this narrow, for its place, is tested for a single root,
 _SMALLEST = 1e-11  # and one this narrow is given up.
-_CUT = 0.4871  # Off centre, because roots like round numbers.
+_CUT = 0.4871  # Off centre, so that a root at a round number does not land on a cut.
 _FEW_BOXES = 48
 _CROWD = 1000
 _MAX_ROUND = 8192
@@ -186,7 +186,7 @@ class Pruner:
 
 
 def _approximate_inverse(matrices: Array) -> Array:
-    """Any matrix keeps the test valid, so a singular one just gets a useless stand-in."""
+    """Krawczyk's test is valid for any Y, so a singular matrix may be given the identity."""
     identity = np.eye(matrices.shape[-1])
     scales = abs(matrices).max(axis=2, keepdims=True)
     scales = np.where(np.isfinite(scales) & (scales > 1e-290), scales, 1)
