@@ -12,5 +12,7 @@
 # The number of shards is fixed here, so that `sbatch --array=3,5` redoes the same two shards.
 SHARDS=${SHARDS:-8}
 
-exec srun precond precondition --from-list "$1" --out-dir "$2" "${@:3}" \
+# Some releases of Slurm do not pass --cpus-per-task on to srun.
+exec srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+  precond precondition --from-list "$1" --out-dir "$2" "${@:3}" \
   --shard "$SLURM_ARRAY_TASK_ID/$SHARDS" --skip-existing --keep-going

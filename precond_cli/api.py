@@ -1,8 +1,8 @@
 """The Python interface: arrays in memory, computed on the device that holds them."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from warnings import warn
@@ -44,6 +44,7 @@ class Preconditioned:
     lam: Array
     scale: Array
     eigenvalues: Array | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)  # For `verify`.
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,8 @@ def precondition(
         )
 
     with backend.active():
-        for part, (arrays, more) in _in_blocks(backend, R, _real_rows(mask, R), work):
+        real = _real_rows(mask, R)
+        for part, (arrays, more) in _in_blocks(backend, R, real, work):
             notices += [(part.start + i, notice) for i, notice in more]
             if part == slice(0, count):
                 joined = arrays
@@ -103,9 +105,10 @@ def precondition(
             joined = joined or [backend.xp.empty((count, *a.shape[1:]), a.dtype) for a in arrays]
             for whole, array in zip(joined, arrays, strict=True):
                 whole[part] = array
-        result = Preconditioned(*(a.reshape(leading + a.shape[1:])[()] for a in joined))
+        P, gamma, beta, lams, scale, *rest = (a.reshape(leading + a.shape[1:])[()] for a in joined)
     _warn_caller(notices, leading)
-    return result
+    settings = {"method": method, "real": None if real is None else real.ravel()}
+    return Preconditioned(P, gamma, beta, lams, scale, rest[0] if rest else None, settings)
 
 
 def verify(
@@ -120,22 +123,36 @@ def verify(
     method: str = "certified",
     mask: Any = None,
 ) -> Verification:
-    """Check every row of P against the definition. Without P, check what `precondition` gives."""
+    """Check every row of P against the definition. Without P, check what `precondition` gives.
+
+    A result of `precondition` brings its own settings, and arguments that are given replace them.
+    """
+    from precond_cli.fisher.verify.comparison import Tolerance
     from precond_cli.fisher.verify.explain import explain
-    from precond_cli.fisher.verify.judge import Tolerance, judge
+    from precond_cli.fisher.verify.judge import judge
+    from precond_cli.formats.storage.arrays import element_of
 
     settings = Method(alpha, lam, rescale, per_row_lambda)
+    if isinstance(P, Preconditioned):
+        own, mask = (
+            P.settings.get("method", settings),
+            P.settings.get("real") if mask is None else mask,
+        )
+        alpha, lam = (own.alpha, own.lam) if alpha is None and lam is None else (alpha, lam)
+        settings = Method(alpha, lam, rescale or own.rescale, per_row_lambda or own.per_row_lambda)
+        P = P.P
     backend, R = _adopt(R, "R")
     dtype = _result_dtype(R)
     if P is not None:
-        home, P = _adopt(P.P if isinstance(P, Preconditioned) else P, "P")
+        home, P = _adopt(P, "P")
         if P.shape != R.shape:
             raise InputError(f"P has shape {P.shape}, but R has shape {R.shape}")
         with backend.active():
             P = backend.to_device(P if home is backend else home.to_host(P))
             P = P.reshape(-1, *R.shape[-2:])
         dtype = P.dtype
-    tolerance = Tolerance(method, rtol, float(np.finfo(dtype).eps) / 2 if dtype.kind == "f" else 0)
+    stored = element_of(dtype)
+    tolerance = Tolerance(method, rtol, stored.rounding, stored.step)
 
     def work(stack: Stack, part: slice) -> tuple[NDArray[Any], NDArray[Any], Notices]:
         given = None if P is None else Stack.of(backend, P[part])
@@ -148,12 +165,10 @@ def verify(
         blocks = [found for _, found in _in_blocks(backend, R, real, work)]
         errors, failed = (np.concatenate([block[k] for block in blocks]) for k in (0, 1))
         i, row = divmod(int(errors.argmax()), R.shape[-2])
-        matrix = tuple(int(at) for at in np.unravel_index(i, R.shape[:-2]))
-        why, rows = None, slice(None) if real is None else np.flatnonzero(real[i])
-        if P is not None and failed.any():
-            why = explain(
-                Stack.of(backend, R[matrix][None, rows]), P[i, rows], settings, tolerance.limit
-            )
+        matrix, why = tuple(int(at) for at in np.unravel_index(i, R.shape[:-2])), None
+        if P is not None and failed[i].any():
+            rows = None if real is None else real[i]
+            why = explain(backend, R[matrix], P[i], rows, settings, tolerance)
     _warn_caller([notice for block in blocks for notice in block[2]], R.shape[:-2])
     return Verification(
         passed=not failed.any(),

@@ -112,9 +112,26 @@ class PrecondWarning(UserWarning):
     kind: NoticeKind
 
 
+EXTRAS = {
+    "cuda12": "cupy-cuda12x[ctk]>=14.2,<15",
+    "cuda13": "cupy-cuda13x[ctk]>=14.2,<15",
+    "cluster": "distributed>=2025.1",
+    "hdf5plugin": "hdf5plugin>=5",
+    "plot": "matplotlib>=3.9",
+}
+
+
 def install_hint(*extras: str) -> str:
-    """How to get any one of these extras."""
-    return "in the source folder, run pip install " + " or ".join(f'".[{e}]"' for e in extras)
+    """How to get any one of these extras into this Python. Those that uv makes have no pip."""
+    import shlex
+    import sys
+    from importlib.util import find_spec
+
+    python = shlex.quote(sys.executable)
+    install = (
+        f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+    )
+    return "run " + "\nor ".join(f"{install} {shlex.quote(EXTRAS[extra])}" for extra in extras)
 
 
 @contextmanager

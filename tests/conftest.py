@@ -59,12 +59,14 @@ class Command:
         command = [*self.argv, *map(str, arguments)]
         return subprocess.Popen(command, cwd=self.folder, env=self.env, **options)
 
-    def peak_megabytes(self, *arguments, **options):
-        """Run to the end, which must be exit 0, and give the peak resident memory."""
+    def peak_megabytes(self, *arguments, code=0, **options):
+        """Run to the end, check the exit code, and give the peak resident memory."""
         measure = [sys.executable, ROOT / "tests/benchmarks/peers/measure.py"]
         command = [*measure, *self.argv, *map(str, arguments)]
-        printed = subprocess.check_output(command, cwd=self.folder, env=self.env, **options)
-        return float(printed.split()[1])
+        options |= {"cwd": self.folder, "env": self.env, "stdout": subprocess.PIPE}
+        done = subprocess.run(command, check=False, **options)
+        assert done.returncode == code
+        return float(done.stdout.split()[1])
 
     def shell(self, script):
         """Run a bash script in which `precond` is this command."""

@@ -4,11 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import numpy as np
 import pytest
 
+from precond_cli.errors import EXTRAS, install_hint
 from tests.truth import ROOT, gaussian, leave_one_out, worst_error
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -35,6 +37,14 @@ def check_installed(requirement, folder):
         [site / "bin/precond", "precondition", "R.npy", "-o", "P.npy"], **options
     )
     assert worst_error(np.load(folder / "P.npy"), leave_one_out(gaussian(9, 4))) < 1e-7
+
+
+def test_the_hints_name_the_extras_and_suit_a_python_without_pip(monkeypatch):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    assert {name: [needed] for name, needed in EXTRAS.items()} | {"dev": extras["dev"]} == extras
+    monkeypatch.setitem(sys.modules, "pip", None)
+    assert install_hint("plot") == f"run uv pip install --python {sys.executable} 'matplotlib>=3.9'"
 
 
 def test_from_a_wheel(source, tmp_path):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import h5py
+import mpmath
 import numpy as np
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +32,19 @@ def leave_one_out(R, alpha=0.1, lam=None, rescale=False, per_row_lambda=False, r
         P.append(p)
     P = np.array(P)
     return P * (np.linalg.norm(R) / np.linalg.norm(P)) if rescale else P
+
+
+def exactly(R, lam=None, alpha=None):
+    """The definition in 90 digits."""
+    with mpmath.workdps(90):
+        rows = [mpmath.matrix(r.tolist()) for r in R.astype(float)]
+        everything = sum((r * r.T for r in rows), mpmath.zeros(R.shape[1]))
+        lam = lam or alpha * sum(everything[d, d] for d in range(R.shape[1])) / R.size
+        identity, others = mpmath.eye(R.shape[1]), len(R) - 1
+        solved = (
+            mpmath.lu_solve(lam * identity + (everything - r * r.T) / others, r) for r in rows
+        )
+        return np.array([list(map(float, p)) for p in solved])
 
 
 def row_errors(P, expected):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 def allotted_threads() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
-    limits += _variables("SLURM_CPUS_PER_TASK") or _variables("SLURM_CPUS_ON_NODE")
+    limits += _slurm_cpus()
     limits += _variables("OMP_NUM_THREADS")
     for folder in _cgroups("cpu"):
         quota = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -23,14 +24,30 @@ def allotted_threads() -> int:
 
 
 def allotted_memory() -> int:
-    """In bytes."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    limits += [megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_NODE")]
-    [cpus] = _variables("SLURM_CPUS_PER_TASK") or _variables("SLURM_CPUS_ON_NODE") or [1]
-    limits += [cpus * megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_CPU")]
+    """In bytes. The tasks that srun starts on a node share what is limited for them all."""
+    shared = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    shared += [megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_NODE")]
+    [gpus], [cpus] = _variables("SLURM_GPUS_ON_NODE") or [1], _slurm_cpus() or [1]
+    shared += [gpus * megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_GPU")]
     for folder in _cgroups("memory"):
-        limits += _numbers(folder, "memory.max", "memory.limit_in_bytes")
-    return min(limits)
+        shared += _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
+    own = [cpus * megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_CPU")]
+    return min([min(shared) // _tasks_on_node(), *own])
+
+
+def _slurm_cpus() -> list[int]:
+    on_node = _variables("SLURM_CPUS_ON_NODE")
+    return _variables("SLURM_CPUS_PER_TASK") or [max(1, n // _tasks_on_node()) for n in on_node]
+
+
+def _tasks_on_node() -> int:
+    """From a list by node, such as 2(x3),1. Only srun sets it, so a batch script is one task."""
+    [node] = _variables("SLURM_NODEID") or [0]
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    for tasks, repeats in re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", listed):
+        if (node := node - int(repeats or 1)) < 0:
+            return max(1, int(tasks))
+    return 1
 
 
 def _variables(name: str) -> list[int]:

@@ -44,6 +44,7 @@ class Backend(ABC):
     is_host: bool
     xp: Any  # NumPy or CuPy.
     leaf_size: int  # The largest matrix that `leaf_inverse_factor` takes.
+    eigen_workspace_bytes = 0  # For each matrix, however small.
     block_bytes: int  # How much of a stack to take at once, counted in float64.
 
     def gram(self, R: Operand) -> Array:

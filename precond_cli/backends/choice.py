@@ -21,6 +21,8 @@ GPU_START_SECONDS = 0.6
 GPU_CALL_SECONDS = 0.002  # The launches and transfers of one block, however small.
 CPU_FLOPS_PER_THREAD = 2e10
 FILE_BYTES_PER_SECOND = 6e9
+TRANSFER_BYTES_PER_SECOND = 2e10  # To or from a GPU, over PCIe 4.
+SINGLE_SPEED_UP = 1.7  # On the CPU.
 
 _opening = threading.Lock()
 
@@ -38,12 +40,15 @@ class Devices:
         self._may_choose_gpu = request == "auto"
         self._seconds_so_far = 0.0
 
-    def pick(self, flops: float, stored_bytes: int = 0, *, times: float = 1) -> Backend:
+    def pick(
+        self, flops: float, stored_bytes: int = 0, *, times: float = 1, is_single: bool = False
+    ) -> Backend:
         """The device for work of this size, in a run that seems to hold it so many times."""
         if self._required:
             return self._required
+        on_cpu = flops / (self._cpu_flops * (SINGLE_SPEED_UP if is_single else 1))
         # Reading and writing go on meanwhile, so a GPU saves only the time beyond theirs.
-        seconds = max(0, flops / self._cpu_flops - stored_bytes / FILE_BYTES_PER_SECOND)
+        seconds = max(0, on_cpu - stored_bytes / FILE_BYTES_PER_SECOND)
         # Counting past work too lets a long stream of unknown length move to the GPU.
         self._seconds_so_far += seconds
         repays_start = max(self._seconds_so_far, seconds * times) > GPU_START_SECONDS
@@ -57,8 +62,9 @@ class Devices:
         except GpuError as error:
             self._give_up(error)
             return CPU
-        self._may_choose_gpu = gpu.double_flops() > self._cpu_flops
-        return gpu if self._may_choose_gpu else CPU
+        on_gpu = GPU_CALL_SECONDS + flops / gpu.flops(is_single=is_single)
+        on_gpu += 2 * stored_bytes / TRANSFER_BYTES_PER_SECOND
+        return gpu if on_gpu < on_cpu else CPU
 
     def with_cpu_fallback(self, backend: Backend, work: Callable[[Backend], T]) -> T:
         """Do the work on `be`, or on the CPU if `auto` chose a GPU that fails."""

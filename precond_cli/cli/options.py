@@ -24,6 +24,10 @@ Format = Annotated[
     str | None,
     option("--format", group=OUTPUT, metavar="npy|npz|h5|ark", help="Default: by the suffix."),
 ]
+OutDir = Annotated[
+    str | None,
+    option("--out-dir", group=OUTPUT, metavar="DIR", help="Write DIR/STEM.h5 for each input."),
+]
 Plot = Annotated[
     str | None,
     option("--plot", group=OUTPUT, metavar="FILE", help="Draw a picture: .png, .svg or .pdf."),

@@ -42,10 +42,11 @@ def is_sound(S: Inverse, rows: slice, weights: Weights, method: Method) -> Array
 
 
 def unchanged_matrices(S: Inverse, method: Method) -> Rows:
-    """Those whose P is R: of one row, or of zeros, which have no scale. Refuses a NaN in R."""
+    """Those whose P is R: of one row, or rescaled from next to nothing. Refuses a NaN in R."""
     R, t = S.R, S.R.backend.to_host(S.trace)[:, 0]
     R.require_finite_trace(t)
-    return np.flatnonzero((R.real_rows < 2) | (method.rescale & (t < NEGLIGIBLE_TRACE)))
+    negligible = t < min(NEGLIGIBLE_TRACE, 1e-9 * (method.lam or 1))
+    return np.flatnonzero((R.real_rows < 2) | (method.rescale & negligible))
 
 
 def mend(

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from numpy.typing import DTypeLike, NDArray
 
 from precond_cli.backends.base import Array
+from precond_cli.errors import NumericalError
 from precond_cli.fisher.core import draft, finish, invert, rescaling, weigh
 from precond_cli.fisher.diagnostics import Diagnostics, diagnose, smoothed_eigenvalues
 from precond_cli.fisher.inverse import Inverse, Weights
 from precond_cli.fisher.mend import Redone, mend, patched, require_fit, unchanged_matrices
-from precond_cli.fisher.method import Method
+from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
 from precond_cli.fisher.stack import Panel, Rows, Stack
 
 
@@ -46,11 +47,19 @@ class Solution(NamedTuple):
             redone = mend(S, panel.rows, weights, self.method, self.unchanged)
         P = finish(S.R, patched(Y, panel, redone), weights, self.scale, dtype)
         if len(self.unchanged):
-            P[self.unchanged] = panel.X[self.unchanged]
+            P[self.unchanged] = S.R.backend.convert(panel.X[self.unchanged], dtype)
         return P, weights
 
     def scale_for(self, squares_of_U: Array) -> Array:
-        scale = rescaling(self.S, squares_of_U)
+        R, scale = self.S.R, rescaling(self.S, squares_of_U)
+        least = R.backend.xp.minimum(squares_of_U, self.S.trace)
+        usable = R.backend.to_host((least >= NEGLIGIBLE_TRACE) & (scale > 0))[:, 0]
+        usable[self.unchanged] = True
+        if not usable.all():
+            cause = f"the norms of {R.locate(int(usable.argmin()), None, None)} and of its result"
+            raise NumericalError(
+                f"{cause} are outside the range of float64", hint="scale the input"
+            )
         if len(self.unchanged):
             scale[self.unchanged] = 1
         return scale

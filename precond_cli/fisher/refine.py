@@ -17,6 +17,7 @@ CONVERGED = 1e-10
 ACCEPTED = 2e-7  # The last correction, relative to the row, is about the error that remains.
 MAX_CONDITION = 1e15  # Past this the inverse is noise, and a small correction proves nothing.
 MAX_SEPARATE_SOLVES = 64
+PROBES = 4
 
 
 def dots(U: Array, V: Array) -> Array:
@@ -26,6 +27,12 @@ def dots(U: Array, V: Array) -> Array:
 
 def norms(V: Array) -> Array:
     return dots(V, V)[..., 0] ** 0.5
+
+
+def directions(V: Array) -> Array:
+    """The rows at length one, even if their squares would underflow. NaN for a row of zeros."""
+    V = V / abs(V).max(axis=-1, keepdims=True)
+    return V / norms(V)[..., None]
 
 
 def times_definition(R: Stack, rows: Rows, mu: Array, V: Array) -> Array:
@@ -63,6 +70,19 @@ def iterate(times_A: Operator, solver: Operator, r: Array) -> tuple[Array, Array
     return u, change
 
 
+def rounding_noise(R: Stack, rows: Rows, solver: Operator, r: Array, u: Array) -> Array:
+    """How far the rounding of the residual can move each u_n, which no correction reveals.
+
+    It is large where r_n lies almost in the span of the other rows, so that their terms cancel it.
+    """
+    C = R.dot(u)
+    C[np.arange(len(rows)), rows] = 0
+    sizes = 2.0**-53 * (abs(r) + R.combine(abs(C), of=abs))
+    probes = np.random.default_rng(0).standard_normal((PROBES, 1, R.shape[2]))
+    moves = [norms(solver(sizes * probe)) for probe in R.backend.to_device(probes)]
+    return R.backend.xp.stack(moves).max(axis=0)
+
+
 def refined_rows(inverse: Inverse, i: int, rows: Rows) -> tuple[Array, Array]:
     """u_n and r_nᵀu_n for these rows of matrix i. Raises if any row cannot be trusted."""
     R = inverse.R.matrix(i)
@@ -93,6 +113,8 @@ def _refine(
     inverse: Inverse, i: int, R: Stack, rows: Rows, r_in_R: Array, r: Array
 ) -> tuple[Array, Array]:
     times_A = partial(times_definition, R, rows, inverse.mu_of(rows)[i][:, None])
-    u, change = iterate(times_A, approximate_solver(inverse, i, R, rows, r_in_R), r)
+    solver = approximate_solver(inverse, i, R, rows, r_in_R)
+    u, change = iterate(times_A, solver, r)
+    change += rounding_noise(R, rows, solver, r, u) / (norms(u) + np.finfo(float).tiny)
     usable = inverse.condition(i, rows) < MAX_CONDITION
     return u, usable & (change <= ACCEPTED) & (dots(r, u)[:, 0] >= 0)

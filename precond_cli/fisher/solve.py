@@ -62,6 +62,8 @@ def attempt(R: Stack, method: Method, dtype: DTypeLike) -> list[Array]:
     in_range = (S.trace > low) & (S.trace < high)
     if R.dtype is np.float32:
         in_range &= (S.mu > low) & (S.mu < high)
+        if not R.backend.is_host:  # A GPU takes a row of subnormal numbers for zeros.
+            in_range &= (weights.rr > 0).sum(axis=1, keepdims=True) == R.N
     trusted = (is_sound(S, R.whole.rows, weights, method) & in_range).all(axis=1)
     return [P, *diagnose(S, weights, scale, method)[:-1], trusted]
 

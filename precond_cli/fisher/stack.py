@@ -167,11 +167,11 @@ class Stack:
             C[:, rows] += V[:, cols] @ X[0].T
         return C
 
-    def combine(self, C: Array) -> Array:
-        """C R."""
+    def combine(self, C: Array, of: Callable[[Array], Array] = lambda X: X) -> Array:
+        """C R, or C of(R)."""
         V = self.backend.xp.zeros((len(C), self.shape[2]))
         for rows, cols, X in self:
-            V[:, cols] += C[:, rows] @ X[0]
+            V[:, cols] += C[:, rows] @ of(X[0])
         return V
 
     def without(self, row: int) -> "Stack":

@@ -6,17 +6,17 @@ over panels of rows, and the two scales can be applied to the sum.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from precond_cli.backends.base import Array, Backend
-from precond_cli.errors import error_context
+from precond_cli.errors import NumericalError, error_context, parameter
 from precond_cli.fisher.diagnostics import as_lambda
 from precond_cli.fisher.inverse import Weights
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import Solution, prepare
-from precond_cli.fisher.refine import dots, norms
+from precond_cli.fisher.refine import directions, norms
 from precond_cli.fisher.stack import Panel, Stack
 
 RowsOf = Callable[[slice], tuple[Array, Array, Weights]]  # These rows of R and of P.
@@ -72,6 +72,15 @@ def layer_update(
     return LayerUpdate(delta, factor, change, angle, *lambdas), squares
 
 
+def require_fit(backend: Backend, update: LayerUpdate, dtype: np.dtype[Any]) -> None:
+    """Unless it is truly zero, Δ may neither overflow `dtype` nor sink to its subnormals."""
+    peak, limits = backend.to_host(abs(update.delta).max(axis=(1, 2))), np.finfo(dtype)
+    is_zero = (peak == 0) & np.isnan(backend.to_host(update.angle))
+    if not (is_zero | ((peak >= limits.tiny) & (peak <= limits.max))).all():
+        hint = f"change {parameter('lr')}, or scale the inputs"
+        raise NumericalError(f"the update is outside the range of {dtype}", hint=hint)
+
+
 def _prepared(R: Stack, method: Method) -> Solution:
     with error_context(R.label):
         return prepare(R, method, scale_later=True)
@@ -92,6 +101,5 @@ def _rows_of(solution: Solution) -> RowsOf:
 
 
 def _angle(backend: Backend, A: Array, B: Array) -> Array:
-    xp, (u, v) = backend.xp, (M.reshape(len(M), -1) for M in (A, B))
-    u, v = u / dots(u, u) ** 0.5, v / dots(v, v) ** 0.5
+    xp, (u, v) = backend.xp, (directions(M.reshape(len(M), -1)) for M in (A, B))
     return xp.degrees(2 * xp.arctan2(norms(u - v), norms(u + v)))  # Exact near zero too.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.errors import InputError
+from precond_cli.errors import InputError, PrecondError
 
 Scalar = bool | int | float | str
 NO_SETTINGS: Mapping[str, Scalar] = MappingProxyType({})
@@ -23,6 +23,10 @@ UNNAMED = "arr_0"  # Stands for an unnamed array where a name is needed, as in n
 
 def table_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def stem_of(path: str) -> str:
+    return "stdin" if path == "-" else os.path.splitext(os.path.basename(path))[0]
 
 
 class StoredArray(ABC):
@@ -34,10 +38,12 @@ class StoredArray(ABC):
     stored_type: str  # As reports show it: "float32", "bfloat16", "int64".
     dtype: np.dtype[Any]  # float32 if that holds every stored value exactly, else float64.
     rounding: float  # The stored type's unit roundoff: 2**-24 for float32, 0 for integers.
+    step: float  # The spacing of its values near zero: 2**-149 for float32, 1 for integers.
     seekable: bool  # False in a pipe: read whole rows, in order, before asking for the next array.
     files: tuple[str, ...] = ()  # The file itself, and those that it links to for these values.
     settings = NO_SETTINGS  # What a result file records.
-    caveat: str | None = None  # A doubt about the values, worth a warning.
+    may_lack_values = False  # If so they read as NaN, and `require_present` must see what is used.
+    fault: PrecondError | None = None  # Why it cannot be read, though its shape and type are known.
 
     @property
     def label(self) -> str:
@@ -56,7 +62,28 @@ class StoredArray(ABC):
     def read(self) -> NDArray[Any]:
         out = np.empty(table_shape(self.shape), self.dtype)
         self.read_into(out, 0)
+        self.require_present(out, lambda row, column: (row, column))
         return out.reshape(self.shape)
+
+    def absence_at(self, row: int, column: int) -> str | None:
+        """What stands at this place of the table, if it is not a value."""
+        return None
+
+    def require_present(
+        self, values: NDArray[Any], in_table: Callable[[int, int], tuple[int, int]]
+    ) -> None:
+        """`values` were read from here, and `in_table` says from where each one came."""
+        if not (self.may_lack_values and (is_nan := np.isnan(values)).any()):
+            return
+        row, column = in_table(*divmod(int(is_nan.argmax()), values.shape[1]))
+        if what := self.absence_at(row, column):
+            *leading, row = (int(at) for at in np.unravel_index(row, self.shape[:-1] or 1))
+            place = f"row {row}, column {column}" if self.shape[1:] else f"position {column}"
+            raise InputError(
+                f"{what} at {place}" + f" of matrix {leading}" * bool(leading),
+                where=self.label,
+                hint="that is not data; rows that lack values can be left out with --mask",
+            )
 
 
 class UnusableArray(InputError):
@@ -84,6 +111,7 @@ class Contents(NamedTuple):
     entries: Iterable[Entry]
     settings: Mapping[str, Scalar] = NO_SETTINGS
     find: Callable[[str], Entry | None] = lambda name: None  # A shortcut past `entries`.
+    may_link: bool = False  # To other files.
 
 
 class ArraySink(ABC):

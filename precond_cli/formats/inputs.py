@@ -2,6 +2,7 @@
 
 import math
 import os
+import posixpath
 import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -9,7 +10,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from precond_cli.errors import InputError, Notice, NoticeKind, Notify, error_context
+from precond_cli.errors import InputError, Notice, NoticeKind, Notify, PrecondError, error_context
 from precond_cli.formats.base import UNNAMED, Contents, Entry, Scalar, StoredArray, UnusableArray
 from precond_cli.formats.registry import open_contents
 from precond_cli.formats.storage.arrays import Element, RawArray
@@ -32,8 +33,22 @@ def split_address(address: str) -> tuple[str, str | None]:
 
 
 def files_named(*addresses: str | None) -> list[str]:
-    """The files behind the addresses that were given, which no output may replace."""
+    """The paths of the addresses that were given."""
     return [split_address(address)[0] for address in addresses if address]
+
+
+def files_behind(addresses: Iterable[str | None]) -> Iterator[str]:
+    """The files that were named, and all that their arrays link to. Reading reports any faults."""
+    for path, pattern in map(split_address, dict.fromkeys(filter(None, addresses))):
+        yield path
+        if path == "-" or not os.path.isfile(path):
+            continue
+        with suppress(PrecondError, OSError), ExitStack() as cleanup:
+            contents = open_contents(path, cleanup)
+            selection = _Selection(path, pattern, contents, 0, lambda notice: None)
+            for entry in selection.chosen() if contents.may_link else ():
+                with suppress(PrecondError):
+                    yield from entry.load().files
 
 
 @contextmanager
@@ -64,22 +79,29 @@ def open_array(address: str, *, min_dims: int = 2, notify: Notify) -> Iterator[S
     ):
         if others := [array.name for array in arrays]:
             raise InputError(
-                f"one array is needed, and there are several: {_listed([first.name, *others])}",
+                f"one array is needed, and there are several: {listed([first.name, *others])}",
                 where=address,
                 hint=f"choose one, as in {first.path}:{first.name or UNNAMED}",
             )
         yield first
 
 
-def read_settings(path: str) -> dict[str, Scalar] | None:
+def read_settings(path: str, *, needed_field: str = "") -> dict[str, Scalar] | None:
     """A result file's recorded settings and `format_version`, or None for any other array file.
 
-    A pipe is left unread and gives None; its arrays carry the settings. Damage is an error.
+    A pipe is left unread and gives None; its arrays carry the settings. Damage is an error,
+    and so is a group of results without the `needed_field`.
     """
     if path == "-" or not os.path.isfile(path):
         return None
     with error_context(path), ExitStack() as cleanup:
-        return dict(open_contents(path, cleanup).settings) or None
+        contents = open_contents(path, cleanup)
+        if needed_field and contents.settings:
+            places = [posixpath.split(entry.name or "") for entry in contents.entries]
+            whole = {group for group, field in places if field == needed_field}
+            if not whole or whole != {group for group, _ in places}:
+                raise InputError(f"it has no {needed_field}")
+        return dict(contents.settings) or None
 
 
 @contextmanager
@@ -101,7 +123,7 @@ def spooled(array: StoredArray) -> Iterator[StoredArray]:
             array.read_into(block, row, column)
             store.write_at(bytes_of(block), done * itemsize)
             done += block.size
-        element = Element(array.stored_type, array.dtype, array.dtype, array.rounding)
+        element = Element(array.stored_type, array.dtype, array.dtype, array.rounding, array.step)
         copy = RawArray(store, 0, array.shape, element)
         copy.path, copy.name, copy.files = array.path, array.name, array.files
         yield copy
@@ -122,7 +144,7 @@ class _Selection:
         found_any = False
         with error_context(self._path):
             try:
-                for entry in self._chosen():
+                for entry in self.chosen():
                     try:
                         array = self._load(entry)
                     except UnusableArray as reason:
@@ -140,7 +162,7 @@ class _Selection:
             text = f"{self._path}: skipped {_with_reasons(skipped)}"
             self._notify(Notice(NoticeKind.SKIPPED, text))
 
-    def _chosen(self) -> Iterable[Entry]:
+    def chosen(self) -> Iterable[Entry]:
         if not self._pattern:
             return self._contents.entries
         if entry := self._contents.find(self._pattern):
@@ -179,10 +201,10 @@ class _Selection:
             among_others = entry.name is not None and not self._is_named(entry)
             if array.stored_type == "bool" and self._min_dims >= 2 and among_others:
                 raise UnusableArray("boolean", hint="name it as FILE:NAME to read it as 0 and 1")
+            if array.fault and dims >= 2:  # Vectors beside the data are mostly never read.
+                raise array.fault
         array.path, array.name, array.settings = self._path, entry.name, self._contents.settings
         array.files = (self._path, *array.files)
-        if array.caveat:
-            self._notify(Notice(NoticeKind.SKIPPED, f"{array.label}: {array.caveat}"))
         return array
 
     def _nothing_usable(self, skipped: list[tuple[str | None, UnusableArray]]) -> InputError:
@@ -191,7 +213,7 @@ class _Selection:
         if skipped:
             return InputError(f"no usable array among {_with_reasons(skipped)}")
         if self._passed_over:
-            present = _listed(self._passed_over)
+            present = listed(self._passed_over)
             return InputError(f"no array matches {self._asked}; the file has {present}")
         return InputError("the file holds no arrays")
 
@@ -200,11 +222,11 @@ def _bare(entry: Entry) -> str:
     return (entry.name or UNNAMED).strip("/") or "/"
 
 
-def _listed(names: Sequence[str | None]) -> str:
+def listed(names: Sequence[str | None]) -> str:
     shown = ", ".join(name or UNNAMED for name in names[:_MOST_NAMES_SHOWN])
     hidden = len(names) - _MOST_NAMES_SHOWN
     return f"{shown} and {hidden:,} more" if hidden > 0 else shown
 
 
 def _with_reasons(skipped: list[tuple[str | None, UnusableArray]]) -> str:
-    return _listed([f"{name or UNNAMED} ({reason.kind})" for name, reason in skipped])
+    return listed([f"{name or UNNAMED} ({reason.kind})" for name, reason in skipped])

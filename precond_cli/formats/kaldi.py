@@ -28,17 +28,23 @@ Loader = Callable[[], StoredArray]
 
 _LONGEST_START = 4096
 _START = re.compile(
-    rb"(?:\xef\xbb\xbf)?+\s*+(?:(?P<key>[^\0- ]++)\s++)??(?:(?P<binary>\0B)|\[(?=[\s\]]))"
+    rb"(?:\xef\xbb\xbf)?+\s*+(?:(?P<key>[^\0- ]++)\s++)??"
+    rb"(?:(?P<binary>\0B)|\[(?=[\s\]])|(?<= )(?P<foreign>NPY[\x01-\x08]|PKL\x80|AUDIO[\x01-\x08]))"
 )
 _TOKEN = re.compile(rb"([FD][MV]|CM[23]?) |(?=.{4})", re.DOTALL)
 _PLAIN = {b"FM": ("<f4", 2), b"DM": ("<f8", 2), b"FV": ("<f4", 1), b"DV": ("<f8", 1)}
+_KNOTS = np.array([0, 64, 192, 255])
 _SIZE = struct.Struct("<bi")  # An integer's width, and the integer.
 _RANGE_AND_SHAPE = struct.Struct("<ffii")
 
 _FLOAT32 = np.dtype(np.float32)
-_TEXT = Element("text", _FLOAT32, _FLOAT32, 5e-7 + 2.0**-24)  # Seven digits, then float32.
-_ONE_BYTE = Element("8-bit compressed", _FLOAT32, _FLOAT32, 2.0**-8)
-_TWO_BYTES = Element("16-bit compressed", _FLOAT32, _FLOAT32, 2.0**-16)
+_TEXT = Element(
+    "text", _FLOAT32, _FLOAT32, 5e-7 + 2.0**-24, 2.0**-149
+)  # Seven digits, then float32.
+_ONE_BYTE = Element(
+    "8-bit compressed", _FLOAT32, _FLOAT32, 2.0**-8, step=0
+)  # A header sets the step.
+_TWO_BYTES = Element("16-bit compressed", _FLOAT32, _FLOAT32, 2.0**-16, step=0)
 
 
 def begins(source: Source) -> bool:
@@ -59,6 +65,10 @@ def _entries(source: Source) -> Iterator[Entry]:
         source.read(start.end())
         key = name_text(start["key"]) if start["key"] else None
         with error_context(f"{source.path}:{key}" if key else source.path):
+            if start["foreign"]:
+                kind = {b"NPY": "NumPy", b"PKL": "pickled"}.get(start["foreign"][:3], "audio")
+                hint = "write the archive with kaldiio's default write_function"
+                raise InputError(f"this is one of kaldiio's {kind} entries, not Kaldi's", hint=hint)
             load, unread = _binary(source) if start["binary"] else (_text(source), 0)
             end = source.position + unread
             yield Entry(key, load)
@@ -106,9 +116,12 @@ def _compressed(source: Source, token: bytes) -> Loader:
             if token == b"CM":
                 anchors = _spread(quantiles, low, np.float32(span) * np.float32(1 / 65535))
                 values = _between(anchors.reshape(columns, 4), levels.reshape(columns, rows)).T
+                steps = np.diff(anchors.reshape(columns, 4)) / np.diff(_KNOTS)
+                step = float(steps.max(initial=0)) + span / 65535
             else:
-                values = _spread(levels, low, np.float32(span * (1 / np.iinfo(code).max)))
-        return MemoryArray(values.reshape(rows, columns), element)
+                step = span * (1 / np.iinfo(code).max)
+                values = _spread(levels, low, np.float32(step))
+        return MemoryArray(values.reshape(rows, columns), element._replace(step=step))
 
     return load
 
@@ -122,8 +135,7 @@ def _between(anchors: NDArray[Any], levels: NDArray[Any]) -> NDArray[Any]:
 
     The roundings are Kaldi's, so that the values are the very ones that its tools see.
     """
-    knots = np.array([0, 64, 192, 255])
-    byte = np.arange(256)
+    knots, byte = _KNOTS, np.arange(256)
     below = np.searchsorted(knots[1:], byte)
     rise = np.diff(anchors)[:, below] * (byte - knots[below]).astype(np.float32)
     values = (anchors[:, below] + rise * (1 / np.diff(knots))[below]).astype(np.float32)

@@ -13,7 +13,7 @@ import numpy as np
 
 from precond_cli.errors import InputError
 from precond_cli.formats.base import Contents, Entry, UnusableArray
-from precond_cli.formats.storage.arrays import TypedArray, element_of, laid_out
+from precond_cli.formats.storage.arrays import TypedArray, eight_bit_floats, element_of, laid_out
 from precond_cli.formats.storage.files import Readable
 from precond_cli.formats.storage.records import Records, SequenceWriter
 from precond_cli.formats.storage.source import Source
@@ -67,6 +67,8 @@ def _parse(text: str, size: int) -> Header:
     if "O" in code[1]:
         hint = "save plain numbers: np.save('R.npy', np.asarray(R, dtype=np.float32))"
         raise UnusableArray("pickled Python objects, which are never loaded", hint=hint)
+    if code[1].endswith("f1"):
+        raise eight_bit_floats()
     try:
         dtype = np.dtype(code[1])
     except (TypeError, ValueError):

@@ -193,6 +193,9 @@ def contents(source: FileSource, cleanup: ExitStack) -> Contents:
     members = archive.members
     if any(member.filename.rpartition("/")[2] == "data.pkl" for member in members):
         raise refusals.pytorch(source.path)
+    keys = set(map(_key, members))
+    if {"format", "shape", "data"} <= keys and keys & {"indptr", "row", "coords", "offsets"}:
+        raise refusals.scipy_sparse(source.path)
     scalars = _settings(archive)
     settings = recorded_settings({k.removesuffix(SETTING_SUFFIX): v for k, v in scalars.items()})
     entries = [Entry(_key(member), partial(archive.array, member)) for member in members]

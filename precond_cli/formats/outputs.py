@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from precond_cli.errors import InputError, error_context
 from precond_cli.formats.base import Output, Writer
 from precond_cli.formats.registry import OUTPUT_FORMATS, module
-from precond_cli.formats.storage.atomic import replacing
+from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.formats.storage.files import Stream, Writable, copy, scratch_file
 from precond_cli.formats.storage.targets import (
     inherited_descriptor,
@@ -37,20 +37,20 @@ def output_format(path: str, requested: str | None) -> str:
 
 
 @contextmanager
-def open_output(path: str, format: str, *, force: bool) -> Iterator[Output]:
-    """A file appears only if the block ends cleanly. A stream gets P as it is written."""
+def open_output(path: str, format: str, drafts: Drafts) -> Iterator[Output]:
+    """A file appears with the other `drafts`. A stream gets a format's records as they come."""
     if not is_stream(path):
-        with replacing(path, force=force) as draft:
-            yield from _drive(path, _writer(path, format, draft.disk, draft.folder))
+        draft = drafts.add(path)
+        yield from _drive(path, _writer(path, format, draft.disk, draft.folder))
         return
     stream = _open_stream(path)
-    with closing(stream.raw):
-        if format not in CONTAINERS:
-            yield from _drive(path, _writer(path, format, stream, None))
-            return
-        with closing(scratch_file()) as file:
-            yield from _drive(path, _writer(path, format, file, None))
-            copy(file, 0, file.size, stream)
+    drafts.cleanup.callback(stream.raw.close)
+    if format not in CONTAINERS:
+        yield from _drive(path, _writer(path, format, stream, None))
+        return
+    file = drafts.cleanup.enter_context(closing(scratch_file()))
+    yield from _drive(path, _writer(path, format, file, None))
+    drafts.last_steps.append(lambda: copy(file, 0, file.size, stream))
 
 
 def _drive(path: str, writer: Writer) -> Iterator[Output]:

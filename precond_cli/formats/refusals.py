@@ -28,6 +28,23 @@ def pytorch(path: str) -> InputError:
     return InputError(cause, hint=f"convert it: {_python(code)}")
 
 
+def sparse(hint: str) -> InputError:
+    return InputError("this is a sparse matrix, and only dense arrays are read", hint=hint)
+
+
+def scipy_sparse(path: str) -> InputError:
+    dense = f"scipy.sparse.load_npz({path!r}).toarray()"
+    code = f"import numpy, scipy.sparse; numpy.save('R.npy', {dense})"
+    return sparse(f"convert it: {_python(code)}")
+
+
+def pandas_frame(path: str, key: str) -> InputError:
+    values = f"pandas.read_hdf({path!r}, {key!r}).to_numpy(float)"
+    code = f"import numpy, pandas; numpy.save('R.npy', {values})"
+    cause = "this is a pandas frame, whose columns are stored apart by their types"
+    return InputError(cause, hint=f"save its values: {_python(code)}")
+
+
 def _pickle(path: str) -> InputError:
     code = f"import numpy, pickle; numpy.save('R.npy', pickle.load(open({path!r}, 'rb')))"
     cause = "this is a pickle, which could run code and is never loaded"
@@ -55,6 +72,9 @@ def unreadable(path: str, head: bytes) -> InputError:
     if head.startswith(b"MATLAB 5.0"):
         hint = "in MATLAB: save('R.mat', 'R', '-v7.3')"
         return InputError("this MATLAB file is older than version 7.3", hint=hint)
+    if re.match(rb"CDF[\x01\x02\x05]", head):
+        hint = f"convert it to NetCDF-4: nccopy -k nc4 {quoted} R.nc"
+        return InputError("this is a NetCDF-3 file, which is not HDF5", hint=hint)
     if head.startswith(b"version https://git-lfs"):
         return InputError("this is a Git LFS pointer, not the data", hint="run git lfs pull")
     if _KALDI_SCRIPT.match(head):

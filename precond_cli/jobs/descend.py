@@ -15,7 +15,9 @@ from precond_cli.errors import InputError, error_context
 from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.update import layer_update, with_ones
+from precond_cli.formats.inputs import files_behind
 from precond_cli.formats.outputs import CONTAINERS, open_output, output_format
+from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.formats.storage.targets import check_target
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.descent import (
@@ -178,7 +180,7 @@ def _preconditioned(network: Network, method: Method, x: Array, rows: Rows) -> t
 
 
 def checked_format(
-    path: str, requested: str | None, grid: Grid, *, force: bool, inputs: Sequence[str]
+    path: str, requested: str | None, grid: Grid, *, force: bool, inputs: Sequence[str | None]
 ) -> str:
     """Refuse an output that could not be written, before any work."""
     format = output_format(path, requested)
@@ -187,12 +189,12 @@ def checked_format(
         raise InputError(
             f"{format} holds one path, not {kept}", where=path, hint="write .npz or .h5"
         )
-    check_target(path, force=force, inputs=inputs)
+    check_target(path, force=force, inputs=files_behind(inputs))
     return format
 
 
-def save(runs: Sequence[Run], path: str, format: str, *, force: bool) -> None:
-    with open_output(path, format, force=force) as output:
+def save(runs: Sequence[Run], path: str, format: str, drafts: Drafts) -> None:
+    with open_output(path, format, drafts) as output:
         for number, run in enumerate(runs, 1):
             group, loss = f"run{number}" if len(runs) > 1 else None, run.loss
             output.put(group, "path", run.points)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from precond_cli.backends.base import Backend
-from precond_cli.errors import InputError, PrecondError, error_context
+from precond_cli.errors import InputError, PrecondError
 from precond_cli.formats.base import StoredArray
 from precond_cli.formats.inputs import spooled
 from precond_cli.jobs.runner.engine import Subject, WorkItem
@@ -21,23 +21,17 @@ class ClassifyHessians(Operation[list[Point]]):
     reading = Reading()
 
     def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:
-        """Where the files hold several arrays, Hessians and gradients pair up in order."""
-        gradients = None if partner is None else inputs.arrays(partner, min_dims=1)
-        for H in inputs.matrices(address):
-            rows, n = H.shape[-2:]
-            if rows != n:
-                raise InputError(
-                    f"a Hessian is square, and this is {rows:,} × {n:,}", where=H.label
-                )
-            beside = {}
-            if gradients is not None:
-                with error_context(partner):
-                    gradient = _fitting(H, next(gradients, None))
-                beside["gradient"] = inputs.cleanup.enter_context(spooled(gradient))
+        hessians = map(_square, inputs.arrays(address))
+        if partner is None:
+            yield from (Subject([H], [Batching.of(H, self.reading)]) for H in hessians)
+            return
+        for H, gradient, _, _ in inputs.partners(partner, min_dims=1).pairs(address, hessians):
+            wanted = H.shape[:-1]
+            if [n for n in gradient.shape if n != 1] != [n for n in wanted if n != 1]:
+                cause = f"the gradient has shape {gradient.shape}, and the Hessian needs {wanted}"
+                raise InputError(cause, where=gradient.label)
+            beside = {"gradient": inputs.cleanup.enter_context(spooled(gradient))}
             yield Subject([H], [Batching.of(H, self.reading)], beside=beside)
-        if gradients is not None and next(gradients, None):
-            hint = "choose one as FILE:NAME"
-            raise InputError("more gradients than Hessians", where=partner, hint=hint)
 
     def cost(self, subject: Subject) -> CostModel:
         """A point's numbers are Python objects, which take four times the room."""
@@ -66,13 +60,11 @@ class ClassifyHessians(Operation[list[Point]]):
         return Computed(points)
 
 
-def _fitting(H: StoredArray, gradient: StoredArray | None) -> StoredArray:
-    if gradient is None:
-        raise InputError(f"no gradient is left for {H.label}")
-    wanted = H.shape[:-1]
-    if [n for n in gradient.shape if n != 1] != [n for n in wanted if n != 1]:
-        raise InputError(f"the gradient has shape {gradient.shape}, and the Hessian needs {wanted}")
-    return gradient
+def _square(H: StoredArray) -> StoredArray:
+    rows, n = H.shape[-2:]
+    if rows != n:
+        raise InputError(f"a Hessian is square, and this is {rows:,} × {n:,}", where=H.label)
+    return H
 
 
 def label_of(batching: Batching, ordinal: int) -> str:

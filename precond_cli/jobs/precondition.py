@@ -16,7 +16,7 @@ from precond_cli.formats.base import Scalar
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.minibatches import Reading
 from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
-from precond_cli.jobs.runner.plan import CostModel, Panels
+from precond_cli.jobs.runner.plan import CostModel
 from precond_cli.jobs.runner.provenance import to_record
 from precond_cli.jobs.runner.writer import Field, Per
 
@@ -38,20 +38,19 @@ class Summary(NamedTuple):
 class Precondition(Operation[Summary]):
     method: Method
     reading: Reading
+    primary = "P"
 
     def cost(self, subject: Subject) -> CostModel:
         batching = subject.batchings[0]
-        # Single precision has to be checked before anything is written, so it needs R whole.
         is_single = tries_single(self.method, max(batching.batch, batching.cols))
-        panels = Panels.IF_NEEDED if is_single else Panels.IF_FASTER
         decomposes = self.method.decomposes
-        return CostModel(per_value=16, grams=4, columns=12, decomposes=decomposes, panels=panels)
+        return CostModel(16, grams=4, columns=12, decomposes=decomposes, is_single=is_single)
 
     def fields(self, subject: Subject) -> list[Field]:
         batching, method = subject.batchings[0], self.method
         short = min(batching.batch, batching.cols)
         return [
-            Field("P", Per.VALUE, batching.result_dtype, is_primary=True),
+            Field("P", Per.VALUE, batching.result_dtype),
             Field("gamma", Per.ROW),
             Field("beta", Per.ROW),
             Field("lambda", Per.ROW if method.per_row_lambda else Per.MATRIX),

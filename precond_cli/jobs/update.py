@@ -8,15 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Backend
-from precond_cli.errors import InputError, NumericalError, parameter
+from precond_cli.errors import InputError
 from precond_cli.fisher.diagnostics import notices_about
 from precond_cli.fisher.method import Method, require_positive
-from precond_cli.fisher.update import LayerUpdate, layer_update
+from precond_cli.fisher.update import LayerUpdate, layer_update, require_fit
 from precond_cli.formats.base import Scalar
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.minibatches import Batching, Reading
 from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
+from precond_cli.jobs.runner.pairing import look_ahead
 from precond_cli.jobs.runner.plan import CostModel, Panels
 from precond_cli.jobs.runner.provenance import to_record
 from precond_cli.jobs.runner.writer import Field, Per
@@ -30,6 +31,7 @@ class Update(Operation[Figures]):
     reading: Reading
     lr: float
     max_change: float | None
+    primary = "delta"
 
     def __post_init__(self) -> None:
         require_positive("lr", self.lr)
@@ -37,17 +39,18 @@ class Update(Operation[Figures]):
 
     def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:
         assert partner is not None
-        arrays = inputs.only_matrix(address), inputs.only_matrix(partner)
-        X = Batching.of(arrays[0], replace(self.reading, append_ones=True))
-        G = Batching.of(arrays[1], self.reading)
-        if (X.index_shape, X.group_rows) != (G.index_shape, G.group_rows):
-            rows = ["×".join(map(str, batching.row_shape)) for batching in (X, G)]
-            raise InputError(
-                f"it has {rows[0]} rows, but {G.label} has {rows[1]}",
-                where=X.label,
-                hint="both need one row per sample, in the same order",
-            )
-        yield Subject(arrays, (X, G), inputs.mask)
+        layers, is_alone = look_ahead(inputs.arrays(address), inputs.cleanup)
+        for pair in inputs.partners(partner).pairs(address, layers):
+            X = Batching.of(pair.first, replace(self.reading, append_ones=True))
+            G = Batching.of(pair.second, self.reading)
+            if (X.index_shape, X.group_rows) != (G.index_shape, G.group_rows):
+                rows = ["×".join(map(str, batching.row_shape)) for batching in (X, G)]
+                raise InputError(
+                    f"it has {rows[0]} rows, but {G.label} has {rows[1]}",
+                    where=X.label,
+                    hint="both need one row per sample, in the same order",
+                )
+            yield Subject(pair[:2], (X, G), inputs.mask, None if is_alone else pair.name)
 
     def cost(self, subject: Subject) -> CostModel:
         X, G = subject.batchings
@@ -62,17 +65,15 @@ class Update(Operation[Figures]):
 
     def fields(self, subject: Subject) -> list[Field]:
         X, G = subject.batchings
-        delta = Field("delta", Per.MATRIX, _dtype(subject), (G.cols, X.cols), is_primary=True)
+        delta = Field("delta", Per.MATRIX, _dtype(subject), (G.cols, X.cols))
         return [delta, *(Field(name, Per.MATRIX) for name in LayerUpdate._fields[1:])]
 
     def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Figures]:
         stacks, dtype = (item.stack(backend, 0), item.stack(backend, 1)), _dtype(item.subject)
         found, squares = layer_update(*stacks, self.method, self.lr, self.max_change)
+        require_fit(backend, found, dtype)
         found = found._replace(delta=backend.convert(found.delta, dtype))
         values = {name: backend.to_host(array) for name, array in found._asdict().items()}
-        if not np.isfinite(values["delta"]).all():
-            hint = f"lower {parameter('lr')}"
-            raise NumericalError(f"the update is outside the range of {dtype}", hint=hint)
         notices = [notices_about(R, squares[side], self.method) for side, R in enumerate(stacks)]
         return Computed({k: v for k, v in values.items() if k != "delta"}, notices, values)
 

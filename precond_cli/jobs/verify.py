@@ -13,22 +13,21 @@ from precond_cli.backends.base import Backend
 from precond_cli.errors import InputError, Notice, NoticeKind, Notify, error_context
 from precond_cli.fisher.diagnostics import spread
 from precond_cli.fisher.method import Method
-from precond_cli.fisher.stack import Stack
-from precond_cli.fisher.verify.explain import Explanation, explain
-from precond_cli.fisher.verify.judge import RowChecks, Tolerance, judge
+from precond_cli.fisher.verify.comparison import Tolerance
+from precond_cli.fisher.verify.explain import Explanation, bytes_to_explain, explain
+from precond_cli.fisher.verify.judge import RowChecks, judge
 from precond_cli.formats.base import StoredArray
-from precond_cli.formats.inputs import split_address
-from precond_cli.jobs.pairing import Partner, Partners
+from precond_cli.formats.storage.arrays import element_of
 from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.minibatches import Batching
 from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
+from precond_cli.jobs.runner.pairing import Pair
 from precond_cli.jobs.runner.plan import CostModel
 from precond_cli.jobs.runner.provenance import from_record, settings_from
 
-MOST_EXPLAINED = 20  # Explaining a matrix costs many times as much as checking it.
-BYTES_TO_EXPLAIN = 200  # Per value of R.
+MOST_EXPLAINED = 20  # Explaining a matrix costs a few times as much as checking it.
 
 
 class Finding(NamedTuple):
@@ -77,24 +76,17 @@ class Verify(Operation[list[Finding]]):
         self._explained = 0
 
     def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:
-        matrices = inputs.matrices(address)
+        matrices = inputs.arrays(address)
         if partner is None:
             for R in matrices:
                 yield _Claim([R], [Batching.of(R, self.reading)], inputs.mask, method=self.method)
             return
-        results = inputs.arrays(partner, min_dims=0, quietly=True)
-        partners = Partners(partner, results, inputs.cleanup)
-        for R in matrices:
-            if partners.were_masked_by(R):
-                continue
-            found = partners.of(R)
-            method, reading = settings_from(self._settings_for(found.P, inputs.notify))
-            batching = Batching.of(R, reading)
-            _require_matching_shapes(batching, found)
-            mask = inputs.mask or _recorded_mask(batching, found)
-            yield _Claim([R, found.P], [batching], mask, beside=found.beside, method=method)
-        if split_address(address)[1] is None:  # With chosen inputs, other results are no fault.
-            partners.require_all_paired()
+        for pair in inputs.partners(partner, min_dims=0, are_results=True).pairs(address, matrices):
+            method, reading = settings_from(self._settings_for(pair.second, inputs.notify))
+            batching = Batching.of(pair.first, reading)
+            _require_matching_shapes(batching, pair)
+            mask = inputs.mask or _recorded_mask(batching, pair)
+            yield _Claim(pair[:2], [batching], mask, beside=pair.beside, method=method)
 
     def _settings_for(self, P: StoredArray, notify: Notify) -> dict[str, Any]:
         """The recorded settings, with any that the user gave put over them."""
@@ -118,8 +110,8 @@ class Verify(Operation[list[Finding]]):
         claim, dtype = item.subject, item.batching.result_dtype
         assert isinstance(claim, _Claim)
         has_P = len(claim.arrays) > 1
-        rounding = claim.arrays[1].rounding if has_P else float(np.finfo(dtype).eps) / 2
-        tolerance = replace(self._tolerance, rounding=rounding)
+        stored = claim.arrays[1] if has_P else element_of(dtype)
+        tolerance = replace(self._tolerance, rounding=stored.rounding, step=stored.step)
         checks = judge(
             item.stack(backend),
             item.stack(backend, 1) if has_P else None,
@@ -133,24 +125,24 @@ class Verify(Operation[list[Finding]]):
 
     def follow_up(self, item: WorkItem, figures: list[Finding], engine: Engine) -> list[Finding]:
         for at, finding in enumerate(figures if len(item.readers) > 1 else ()):
-            if finding.faults.get("error") and self._explained < MOST_EXPLAINED:
+            if finding.faults.keys() & {"error", "zero"} and self._explained < MOST_EXPLAINED:
                 self._explained += 1
-                why, _ = engine.compute(item, partial(_explain, item, finding, engine.memory))
+                why, _ = engine.compute(item, partial(_explain, item, finding))
                 figures[at] = finding._replace(explanation=why)
         return figures
 
 
-def _recorded_mask(batching: Batching, partner: Partner) -> Mask | None:
+def _recorded_mask(batching: Batching, pair: Pair) -> Mask | None:
     if not batching.reading.mask:
         return None
-    if "mask" not in partner.beside:
+    if "mask" not in pair.beside:
         hint = "name the whole result file, or pass --mask"
-        raise InputError("it was made with a mask", where=partner.P.label, hint=hint)
-    return Mask(partner.beside["mask"])
+        raise InputError("it was made with a mask", where=pair.second.label, hint=hint)
+    return Mask(pair.beside["mask"])
 
 
-def _require_matching_shapes(batching: Batching, partner: Partner) -> None:
-    expected, found = batching.result_shape, partner.P.shape
+def _require_matching_shapes(batching: Batching, pair: Pair) -> None:
+    expected, found = batching.result_shape, pair.second.shape
     if found != expected:
         *leading, rows, cols = expected
         hints = {
@@ -159,10 +151,10 @@ def _require_matching_shapes(batching: Batching, partner: Partner) -> None:
         }
         raise InputError(
             f"P has shape {found}, but {batching.label} calls for {expected}",
-            where=partner.P.label,
+            where=pair.second.label,
             hint=hints.get(found),
         )
-    for array in partner.beside.values():
+    for array in pair.beside.values():
         if np.prod(array.shape) != np.prod(batching.row_shape):
             cause = f"its shape is {array.shape}, but the rows have shape {batching.row_shape}"
             raise InputError(cause, where=array.label)
@@ -203,13 +195,10 @@ def _findings(
             )
 
 
-def _explain(item: WorkItem, finding: Finding, memory: int, backend: Backend) -> Explanation | None:
-    block, i = item.block, finding.ordinal - item.block.first
-    if BYTES_TO_EXPLAIN * block.batch * item.batching.cols > backend.usable_memory(memory):
+def _explain(item: WorkItem, finding: Finding, backend: Backend) -> Explanation | None:
+    i, spare = finding.ordinal - item.block.first, item.plan.spare_bytes
+    if item.in_panels or bytes_to_explain(item.block.batch, item.batching.cols) > spare:
         return None
-    real = item.readers[0].real(block)
-    R, P = (item.load(which)[i, slice(None) if real is None else real[i]] for which in (0, 1))
-    if not R.size:
-        return None
-    stack = Stack.of(backend, R[None])
-    return explain(stack, backend.to_device(P), finding.method, finding.tolerance.limit)
+    real = item.readers[0].real(item.block)
+    R, P, real = item.load(0)[i], item.load(1)[i], None if real is None else real[i]
+    return explain(backend, R, P, real, finding.method, finding.tolerance, spare)

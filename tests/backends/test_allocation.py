@@ -31,6 +31,18 @@ def test_slurm(node, monkeypatch):
     assert allocation.allotted_memory() == 200 << 20
 
 
+def test_the_tasks_of_one_srun_share_their_node(node, monkeypatch):
+    node({"membership": "0::/job", "job/memory.max": "max", "job/memory.high": str(6400 << 20)})
+    step = {"STEP_TASKS_PER_NODE": "4(x2),8", "NODEID": "2", "CPUS_ON_NODE": "16"}
+    for name, value in step.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert (allocation.allotted_threads(), allocation.allotted_memory()) == (2, 800 << 20)
+    monkeypatch.setenv("SLURM_NODEID", "1")
+    monkeypatch.setenv("SLURM_MEM_PER_GPU", "1000")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
+    assert (allocation.allotted_threads(), allocation.allotted_memory()) == (4, 500 << 20)
+
+
 def test_cgroup_version_2_with_the_limit_on_an_ancestor(node):
     node({"membership": "0::/job/step", "job/cpu.max": "250000 100000", "job/memory.max": "5000"})
     node({"job/step/cpu.max": "max 100000", "job/step/memory.max": "max"})

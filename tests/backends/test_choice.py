@@ -23,10 +23,10 @@ class FakeGpu(Cpu):
 
     def __init__(self, flops=1e13, blocks_before_failing=10**9):
         super().__init__()
-        self.flops, self.blocks_left = flops, blocks_before_failing
+        self.rate, self.blocks_left = flops, blocks_before_failing
 
-    def double_flops(self):
-        return self.flops
+    def flops(self, is_single):
+        return self.rate * (32 if is_single else 1)
 
     def scale_rows(self, *arguments):
         self.blocks_left -= 1
@@ -65,6 +65,12 @@ def test_a_long_stream_moves_to_the_gpu(install):
 def test_auto_passes_over_a_gpu_with_slow_float64(install):
     install(FakeGpu(flops=1e11))
     assert choice.Devices("auto", 16, print).pick(LARGE) is CPU
+    assert choice.Devices("auto", 16, print).pick(LARGE, is_single=True) is not CPU
+
+
+def test_auto_counts_the_gpus_own_time(install):
+    install(FakeGpu(flops=1e11))
+    assert choice.Devices("auto", 4, print).pick(LARGE, stored_bytes=LARGE / 25) is CPU
 
 
 def test_auto_says_once_why_the_gpu_is_unusable(monkeypatch):

@@ -34,12 +34,17 @@ def test_every_kernel_compiles(nvrtc, architecture):
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), kernels.source().encode(), None, 0, None, None)
     for name in names:
         nvrtc.nvrtcAddNameExpression(program, name.encode())
-    options = (ctypes.c_char_p * 1)(f"-arch={architecture}".encode())
-    status = nvrtc.nvrtcCompileProgram(program, 1, options)
-    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
-    log = ctypes.create_string_buffer(size.value)
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert (status, log.value) == (0, b"")
+    options = (ctypes.c_char_p * 2)(f"-arch={architecture}".encode(), b"-ftz=true")  # As CuPy does.
+    status = nvrtc.nvrtcCompileProgram(program, 2, options)
+
+    def text_of(what):
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        getattr(nvrtc, f"nvrtcGet{what}")(program, text := ctypes.create_string_buffer(size.value))
+        return text.value.decode()
+
+    assert (status, text_of("ProgramLog")) == (0, "")
+    scaling = [entry for entry in text_of("PTX").split(".entry ") if "scale_rows" in entry[:40]]
+    assert [".ftz" in entry for entry in scaling] == [False] * 4
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 16, 17, 32, 33, 63, 64, 65, 100, 128])

@@ -7,6 +7,7 @@ import pytest
 
 import precond_cli
 from precond_cli.backends.choice import open_gpu
+from precond_cli.errors import GpuError
 from tests.truth import gaussian
 
 
@@ -84,3 +85,47 @@ def test_recurring_calls_do_replay_a_graph(stand_in):
     for _ in range(5):
         precond_cli.precondition(stand_in.asarray(gaussian(7, 5)))
     assert stand_in._device.Graph.launches == before + 3
+
+
+def test_each_new_thread_makes_its_handle_before_it_records(stand_in):
+    """A new thread often gets the identifier of one that has ended."""
+    R, results = stand_in.asarray(gaussian(6, 9)), []
+    before = stand_in._device.Graph.launches
+    for _ in range(12):
+        thread = threading.Thread(
+            target=lambda: results.extend(precond_cli.precondition(R).P for _ in range(3))
+        )
+        thread.start()
+        thread.join()
+    assert (len(results), stand_in._device.Graph.launches) == (36, before + 12)
+
+
+def test_a_recording_that_fails_is_not_tried_again(stand_in, monkeypatch):
+    attempts = []
+
+    def fail(stream):
+        attempts.append(stream)
+        raise stand_in.cuda.runtime.CUDARuntimeError("cudaErrorStreamCaptureInvalidated")
+
+    monkeypatch.setattr(stand_in.cuda.Stream, "begin_capture", fail)
+    results = [precond_cli.precondition(stand_in.asarray(gaussian(8, 3))) for _ in range(6)]
+    assert len(attempts) == 1
+    assert (results[0].P == results[-1].P).all()
+
+
+def test_cusolver_gets_bounded_batches_and_its_errors_are_the_gpus(stand_in, monkeypatch):
+    solve, sizes = stand_in.linalg.eigvalsh, []
+    monkeypatch.setattr(
+        stand_in.linalg, "eigvalsh", lambda K, **how: sizes.append(len(K)) or solve(K, **how)
+    )
+    found = open_gpu(0).eigenvalues(stand_in.asarray(np.arange(40000.0).reshape(-1, 1, 1)))
+    assert found.get().ravel().tolist() == list(range(40000))
+    assert 1049 * max(sizes) < 2**25
+    with pytest.raises(GpuError), open_gpu(0).active():
+        raise type("CUSOLVERError", (RuntimeError,), {})("CUSOLVER_STATUS_ALLOC_FAILED")
+
+
+def test_a_t4_has_64_cores_to_an_sm(stand_in, monkeypatch):
+    usual = open_gpu(0).flops(is_single=True)
+    monkeypatch.setattr(stand_in.cuda.Device, "compute_capability", "75")
+    assert open_gpu(0).flops(is_single=True) == usual / 2

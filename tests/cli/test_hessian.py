@@ -165,4 +165,4 @@ def test_plotting_without_matplotlib(precond, tmp_path):
     Path("sitecustomize.py").write_text("import sys; sys.modules['matplotlib'] = None")
     path = f"{tmp_path}:{precond.env['PYTHONPATH']}"
     done = precond("hessian", "x^2", "--plot", "a.png", env={"PYTHONPATH": path}, code=4)
-    assert 'pip install ".[plot]"' in done.stderr
+    assert "-m pip install 'matplotlib>" in done.stderr

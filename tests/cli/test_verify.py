@@ -44,10 +44,11 @@ def test_arrays_are_paired_by_name(precond):
     with h5py.File("P.h5", "w", track_order=True) as file:
         file["b"], file["a"] = leave_one_out(b), leave_one_out(a)
     assert [record["name"] for record in precond.json("verify", "R.npz", "P.h5")] == ["a", "b"]
-    precond("verify", "R.npz:b", "P.h5")
+    precond("verify", "R.npz:b", "P.h5:b")
     precond("verify", "R.npz:b", "P.h5:a", code=1)
     rescaled = f"{KALDI_CASES}:*_alpha-rescaled"
-    assert len(precond.json("verify", f"{rescaled}/R", KALDI_CASES, "--alpha", 4, "--rescale")) == 6
+    for results in (rescaled, f"{rescaled}/P"):
+        assert len(precond.json("verify", f"{rescaled}/R", results, "--alpha", 4, "--rescale")) == 6
     for format in ("npy", "ark", "h5"):
         piped = f"precond precondition R.npz -qo - --format {format} | precond verify R.npz -"
         assert "all 2 matrices" in precond.shell(piped).stdout
@@ -80,7 +81,7 @@ def test_recorded_settings_apply_and_stored_fields_are_checked(precond, field):
     [
         (["R.npy", "T.npy"], "P looks transposed"),
         (["ab.npz", "a.npz"], "ab.npz:b: nothing in a.npz goes with this array"),
-        (["a.npz", "ab.npz"], "ab.npz:b: no input goes with this array"),
+        (["a.npz", "ab.npz"], "ab.npz:b: nothing in a.npz goes with this array"),
         (["ab.npz", "R.npy"], "ab.npz:b: nothing in R.npy"),
         (["R.npy", "ab.npz"], "it has a, b"),
         (["R.npy", "diagnostics.h5"], "nothing in diagnostics.h5"),

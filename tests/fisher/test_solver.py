@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import cache
 
-import mpmath
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,6 +15,7 @@ from precond_cli.fisher.panels import stream
 from precond_cli.fisher.stack import Stack
 from tests.truth import (
     DUMPS,
+    exactly,
     gaussian,
     hard_cases,
     kaldi_cases,
@@ -37,7 +37,8 @@ def run(backend):
         with backend.active():
             result = precond_cli.precondition(backend.to_device(R), *arguments, **options)
             assert isinstance(result.P, backend.xp.ndarray)
-            arrays = {name: backend.to_host(a) for name, a in vars(result).items() if a is not None}
+            arrays = {k: a for k, a in vars(result).items() if hasattr(a, "shape")}
+            arrays = {name: backend.to_host(array) for name, array in arrays.items()}
         return replace(result, **arrays)
 
     return run
@@ -96,18 +97,6 @@ def test_sizes_past_the_leaves_and_bands(run, shape):
     rows = [0, 3, len(R) - 1]
     expected = (solve_in_row_span if shape[1] > 1000 else leave_one_out)(R, 1e-3, rows=rows)
     assert worst_error(run(R, 1e-3).P[rows], expected) < 1e-6
-
-
-def exactly(R, lam):
-    with mpmath.workdps(90):
-        rows = [mpmath.matrix(r.tolist()) for r in R.astype(float)]
-        everything = sum((r * r.T for r in rows), mpmath.zeros(R.shape[1]))
-        smoothed = [
-            lam * mpmath.eye(R.shape[1]) + (everything - r * r.T) / (len(R) - 1) for r in rows
-        ]
-        return np.array(
-            [list(map(float, mpmath.lu_solve(*s))) for s in zip(smoothed, rows, strict=True)]
-        )
 
 
 @pytest.mark.parametrize("name", [n for n in hard_cases(((9, 6), (6, 9))) if "x" in n])

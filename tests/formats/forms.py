@@ -13,7 +13,9 @@ import h5py
 import numpy as np
 import safetensors.numpy
 
+from precond_cli.formats import outputs
 from precond_cli.formats.inputs import open_arrays
+from precond_cli.formats.storage.atomic import Drafts
 
 DATA = Path(__file__).parents[1] / "data"
 ARK = DATA / "ark"
@@ -129,6 +131,18 @@ FORMS = STACK_FORMS | {
     "kaldi-double": lambda path, R: Path(path).write_bytes(kaldi_binary("utt", R.astype("f8"))),
     "kaldi-text": lambda path, R: Path(path).write_bytes(kaldi_text("utt", R)),
 }
+
+
+@contextmanager
+def replacing(path, *, force):
+    with Drafts(force=force) as drafts:
+        yield drafts.add(path)
+
+
+@contextmanager
+def open_output(path, format, *, force):
+    with Drafts(force=force) as drafts, outputs.open_output(path, format, drafts) as output:
+        yield output
 
 
 def read_all(address, warnings=None, **options):

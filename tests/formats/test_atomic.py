@@ -13,9 +13,9 @@ import pytest
 
 from precond_cli.errors import InputError, ResourceError
 from precond_cli.formats.storage import files
-from precond_cli.formats.storage.atomic import remove_litter, replacing
+from precond_cli.formats.storage.atomic import remove_litter
 from precond_cli.formats.storage.targets import InputFiles, check_target
-from tests.formats.forms import ENV
+from tests.formats.forms import ENV, replacing
 
 OUT = Path("out")
 
@@ -27,6 +27,7 @@ def publish(data, path="out", *, force=False):
 
 def python(script, *arguments, **options):
     prelude = "import os, sys\nfrom precond_cli.formats.storage.atomic import *\n"
+    prelude += "from tests.formats.forms import replacing\n"
     prelude += "from precond_cli.formats.storage.targets import *\nif True:"
     command = [sys.executable, "-c", prelude + script, *arguments]
     return subprocess.Popen(command, env=ENV, text=True, stdout=subprocess.PIPE, **options)
@@ -229,7 +230,7 @@ def test_a_full_disk_leaves_the_old_output_at_whatever_point_it_fills():
         import resource
         import numpy as np
         from precond_cli.errors import ResourceError
-        from precond_cli.formats.outputs import open_output
+        from tests.formats.forms import open_output
         def write(format, groups, rows):
             with open_output("out", format, force=True) as output:
                 for group in range(1 if format == "npy" else groups):

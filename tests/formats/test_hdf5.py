@@ -157,11 +157,12 @@ def test_values_that_were_never_written_are_not_silent_zeros():
     for name in ("blank", "vast"):
         with pytest.raises(InputError, match="never written"):
             read_all(f"run.h5:{name}")
-    for name, absence in (("half", "1 of its 2 chunks"), ("V", "24 of its 48 values")):
-        warnings = []
-        values = read_one(f"run.h5:{name}", warnings=warnings)
-        assert_array_equal(values.reshape(2, 6, 4), [R, 0 * R])
-        assert absence in warnings[0]
+    for name, absence in (
+        ("half", "never written at row 6, column 0"),
+        ("V", r"without a source at row 0, column 0 of matrix \[1\]"),
+    ):
+        with pytest.raises(InputError, match=absence):
+            read_all(f"run.h5:{name}")
 
 
 def test_values_in_a_raw_external_file():
@@ -232,12 +233,12 @@ def test_a_plugin_filter_is_loaded_on_demand_and_named_when_missing():
         sys.modules["hdf5plugin"] = None
         try:
             read_one("run.h5")
-        except ValueError as error:
+        except RuntimeError as error:
             print(error, error.hint)
         del sys.modules["hdf5plugin"]
         print(read_one("run.h5").sum())
     """
     missing, total = run_python(script, HDF5_PLUGIN_PATH=".").splitlines()
     assert "filter 32015" in missing
-    assert ".[hdf5plugin]" in missing
+    assert "install 'hdf5plugin>" in missing
     assert float(total) == 64 * 64

@@ -277,7 +277,8 @@ def test_libraries_are_imported_only_for_their_format():
         before = set(sys.modules)
         from precond_cli.formats import inputs, outputs
         with inputs.open_array("R.npy", notify=print) as R:
-            with outputs.open_output("P.npy", "npy", force=False) as output:
+            drafts = outputs.Drafts(force=False)
+            with drafts, outputs.open_output("P.npy", "npy", drafts) as output:
                 output.put(None, "P", R.read())
         print(*set(sys.modules) - before)
     """

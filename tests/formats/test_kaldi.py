@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from precond_cli.errors import InputError
 from precond_cli.formats.inputs import open_array
-from precond_cli.formats.outputs import open_output
-from tests.formats.forms import ARK, clean, kaldi_binary, piped, read_all, read_one
+from tests.formats.forms import ARK, clean, kaldi_binary, open_output, piped, read_all, read_one
 
 R = clean(2, 3)
 

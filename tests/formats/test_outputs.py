@@ -17,9 +17,9 @@ from numpy.testing import assert_array_equal
 
 from precond_cli.errors import InputError
 from precond_cli.formats.inputs import open_array, read_settings
-from precond_cli.formats.outputs import open_output, output_format
+from precond_cli.formats.outputs import output_format
 from precond_cli.formats.storage.targets import is_stdout
-from tests.formats.forms import clean, npy, piped, read_all
+from tests.formats.forms import clean, npy, open_output, piped, read_all
 
 FORMATS = ["npy", "npz", "h5", "ark"]
 CONTAINERS = ["npz", "h5"]

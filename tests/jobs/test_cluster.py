@@ -5,10 +5,20 @@ import os
 import signal
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from precond_cli.fisher.method import Method
+from precond_cli.jobs.precondition import Precondition
+from precond_cli.jobs.runner.batch import Job
+from precond_cli.jobs.runner.cluster import run_on_cluster
+from precond_cli.jobs.runner.minibatches import Reading
+from precond_cli.jobs.runner.operation import Task, TaskResult
+from precond_cli.jobs.runner.plan import Resources
+from precond_cli.jobs.runner.writer import Target
 from tests.jobs.test_batch import contents, drafts, make_inputs, wait_for
 from tests.truth import ROOT, gaussian
 
@@ -50,6 +60,38 @@ def test_a_worker_is_killed_during_a_job(precond, client):
     records = [json.loads(line) for line in job.communicate()[0].splitlines()]
     assert (job.returncode, len(records)) == (0, 6 * 400)
     assert contents("out") == contents("undisturbed")
+
+
+def test_an_output_that_appears_meanwhile_is_kept_unless_it_is_the_same(precond, client):
+    [path] = make_inputs(1)
+    precond("precondition", path, "-o", "same.npy")
+    Path("other.npy").write_text("another job's")
+    results, operation = [], Precondition(Method(), Reading())
+    tasks = [Task((path,), (Target(name, "npy"),)) for name in ("same.npy", "other.npy")]
+    job = Job(operation, tasks, Resources(), scheduler=client.scheduler.address)
+    run_on_cluster(job, lambda event: isinstance(event, TaskResult) and results.append(event.error))
+    assert results[0] is None
+    assert "appeared" in results[1].cause
+    assert Path("other.npy").read_text() == "another job's"
+
+
+def test_the_scheduler_needs_no_precond(precond):
+    hidden = "import sys; sys.modules['precond_cli'] = None; from dask.__main__ import main; main()"
+    places = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+    places += ["--scheduler-file", "scheduler.json"]
+    commands = (
+        [sys.executable, "-c", hidden, "scheduler", "--port", "0", *places],
+        [sys.executable, "-m", "dask", "worker", "--no-nanny", *places],
+    )
+    servers = [subprocess.Popen(c, env=precond.env, stderr=subprocess.DEVNULL) for c in commands]
+    try:
+        with distributed.Client(scheduler_file="scheduler.json", set_as_default=False) as client:
+            address = client.scheduler.address
+        assert len(precond.json("precondition", *make_inputs(2), "--scheduler", address)) == 2
+    finally:
+        for server in servers:
+            server.kill()
+            server.wait()
 
 
 def test_no_scheduler_and_pipes(precond):

@@ -77,6 +77,13 @@ def test_a_sweep_of_many_values(precond):
         assert ours == pytest.approx(theirs, rel=1e-4)
 
 
+@pytest.mark.parametrize("D", [4096, 700])
+def test_explaining_a_failure(precond, D):
+    np.save("R.npy", gaussian(8, D))
+    np.save("P.npy", precondition(gaussian(8, D)).P * (1 + 1e-3 * gaussian(8, D, seed=1)))
+    assert precond.peak_megabytes("verify", "R.npy", "P.npy", *LIMIT, code=1) < CEILING
+
+
 def test_a_long_stack_of_hessians(precond):
     np.save("H.npy", np.broadcast_to(np.eye(60), (4000, 60, 60)))
     command = ["hessian", "--matrix", "H.npy", "--expect", "minimum", "--threads", 2]

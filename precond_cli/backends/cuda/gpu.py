@@ -1,6 +1,6 @@
 """CuPy's primitives: batched cuBLAS products, and the kernels of kernels.cu."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
@@ -19,12 +19,15 @@ from precond_cli.errors import GpuError
 
 _THREADS = 256
 _JACOBI_SIZE = 128  # CuPy gives any stack to batched Jacobi, which is meant for small matrices.
+_JACOBI_BATCH = 1 << 14  # Its workspace is counted in an int32.
+_CORES_PER_SM = {"60": 64, "70": 64, "72": 64, "75": 64, "80": 64}  # Any other has 128.
 _FAILURES = (
     cupy.cuda.memory.OutOfMemoryError,
     cupy.cuda.runtime.CUDARuntimeError,
     cupy.cuda.driver.CUDADriverError,
     cupy.cuda.compiler.CompileException,
     blas.Error,
+    ImportError,  # Of a CUDA library that CuPy loads on first use.
 )
 
 
@@ -32,6 +35,7 @@ class Gpu(Backend):
     is_host = False
     xp = cupy
     leaf_size = 128
+    eigen_workspace_bytes = 8 * 1100
     block_bytes = 64 << 20
 
     def __init__(self, index: int) -> None:
@@ -45,7 +49,10 @@ class Gpu(Backend):
         try:
             with cupy.cuda.Device(self._index), np.errstate(all="ignore"):
                 yield
-        except _FAILURES as error:
+        except Exception as error:
+            # Naming cuSOLVER's error class would load that library, which most runs never need.
+            if not (isinstance(error, _FAILURES) or type(error).__name__ == "CUSOLVERError"):
+                raise
             raise GpuError(f"{self.name} failed: {error}") from error
 
     def run(self, work: Callable[[], T]) -> T:
@@ -56,11 +63,12 @@ class Gpu(Backend):
     ) -> list[Array]:
         return self._recordings.run(key, work, R)
 
-    def double_flops(self) -> float:
-        """Roughly the float64 operations per second. Graphics cards have few such units."""
-        facts = cupy.cuda.Device(self._index).attributes
-        single = facts["MultiProcessorCount"] * 128 * 2 * 1.5e9
-        return float(single / facts["SingleToDoublePrecisionPerfRatio"])
+    def flops(self, *, is_single: bool) -> float:
+        """Roughly the operations per second. Graphics cards have few float64 units."""
+        device = cupy.cuda.Device(self._index)
+        facts, cores = device.attributes, _CORES_PER_SM.get(device.compute_capability, 128)
+        single = facts["MultiProcessorCount"] * cores * 1.5e9  # Half of the peak, at 1.5 GHz.
+        return float(single / (1 if is_single else facts["SingleToDoublePrecisionPerfRatio"]))
 
     def usable_memory(self, limit: int) -> int:
         with self.active():
@@ -89,11 +97,11 @@ class Gpu(Backend):
         return on_host
 
     def convert(self, a: Array, dtype: DTypeLike) -> Array:
-        is_real = a.dtype.kind == "f" and a.itemsize in C_TYPES
+        if a.dtype == dtype or not (a.dtype.kind == "f" and a.itemsize in C_TYPES):
+            return a.astype(dtype, order="C", copy=False)
+        # CuPy's own casts flush subnormal floats to zero.
         aligned = a.flags.c_contiguous and a.data.ptr % (4 * a.itemsize) == 0
-        if a.dtype != dtype and is_real and aligned:
-            return self.scale_rows(a, None, dtype)
-        return a.astype(dtype, order="C", copy=False)
+        return self.scale_rows(a if aligned else a.copy(order="C"), None, dtype)
 
     def matmul(
         self, a: Array, b: Array, out: Array = None, *, sign: int = 1, add: bool = False
@@ -136,15 +144,11 @@ class Gpu(Backend):
         kernel((count,), (side * side,), (A, W, np.int32(n), *strides))
 
     def eigenvalues(self, K: Array) -> Array:
-        if K.shape[-1] <= _JACOBI_SIZE:
-            return super().eigenvalues(K)
-        return cupy.stack(list(map(super().eigenvalues, K)))
+        return _joined(K, list(map(super().eigenvalues, _batches(K))))
 
     def eigenpairs(self, K: Array) -> tuple[Array, Array]:
-        if K.shape[-1] <= _JACOBI_SIZE:
-            return super().eigenpairs(K)
-        values, vectors = zip(*map(super().eigenpairs, K), strict=True)
-        return cupy.stack(values), cupy.stack(vectors)
+        values, vectors = zip(*map(super().eigenpairs, _batches(K)), strict=True)
+        return _joined(K, values), _joined(K, vectors)
 
     def row_dots(self, R: Array, Y: Array) -> Array:
         count, n, cols = R.shape
@@ -162,6 +166,16 @@ class Gpu(Backend):
         kernel = _kernel(self._index, "scale_rows", C_TYPES[Y.itemsize], C_TYPES[P.itemsize])
         kernel(_blocks(-(-Y.size // 4)), (_THREADS,), (Y, factors, P, Y.size, Y.shape[-1]))
         return P
+
+
+def _batches(K: Array) -> list[Array]:
+    if K.shape[-1] > _JACOBI_SIZE:
+        return list(K)
+    return [K[first : first + _JACOBI_BATCH] for first in range(0, len(K), _JACOBI_BATCH)]
+
+
+def _joined(K: Array, parts: Sequence[Array]) -> Array:
+    return cupy.stack(parts) if K.shape[-1] > _JACOBI_SIZE else cupy.concatenate(parts)
 
 
 def _blocks(threads: int) -> tuple[int]:

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from weakref import WeakSet
 
 import cupy
 
@@ -37,26 +39,38 @@ class _Recording:
         return copies
 
 
+class _Thread(threading.local):
+    """A graph uses its thread's cuBLAS handle, so it goes when the thread does."""
+
+    def __init__(self) -> None:
+        self.calls: dict[Hashable, int] = {}
+        self.recorded: dict[Hashable, _Recording | None] = {}  # None if recording failed.
+
+
 class Recordings:
     """Graphs of work that recurs, as in a training loop. The first few are kept, and no more."""
 
     def __init__(self) -> None:
-        self._recorded: dict[Hashable, _Recording] = {}
-        self._calls: dict[Hashable, int] = {}
+        self._own = _Thread()
+        self._alive: WeakSet[_Recording] = WeakSet()
         self._lock = threading.Lock()
 
     def run(self, key: Hashable, work: Work, R: Array) -> list[Array]:
-        key = key, R.shape, R.dtype, threading.get_ident()  # A thread has its own cuBLAS handle.
+        key, recorded = (key, R.shape, R.dtype), self._own.recorded
         with self._lock:
-            if key not in self._recorded and self._is_worth_recording(key, R):
-                self._recorded[key] = _Recording(work, R)
-        return self._recorded.get(key, work)(R)
+            if key not in recorded and self._is_worth_recording(key, R):
+                recorded[key] = None
+                with suppress(RuntimeError, MemoryError):  # A fault of the work itself shows below.
+                    recorded[key] = recording = _Recording(work, R)
+                    self._alive.add(recording)
+        return (recorded.get(key) or work)(R)
 
     def _is_worth_recording(self, key: Hashable, R: Array) -> bool:
         """The first calls run unrecorded, since they may have to make kernels and handles."""
-        if R.size > LARGEST_INPUT or len(self._recorded) >= MOST_RECORDINGS:
+        if R.size > LARGEST_INPUT or len(self._alive) >= MOST_RECORDINGS:
             return False
-        if len(self._calls) > MOST_KEYS_COUNTED:
-            self._calls.clear()
-        self._calls[key] = self._calls.get(key, 0) + 1
-        return self._calls[key] > CALLS_BEFORE_RECORDING
+        calls = self._own.calls
+        if len(calls) > MOST_KEYS_COUNTED:
+            calls.clear()
+        calls[key] = calls.get(key, 0) + 1
+        return calls[key] > CALLS_BEFORE_RECORDING

@@ -60,6 +60,16 @@ __global__ void __launch_bounds__(SIDE* SIDE)
 
 __device__ long long thread_index() { return blockIdx.x * (long long)blockDim.x + threadIdx.x; }
 
+// CuPy compiles with -ftz=true, under which a cast would flush a subnormal float to zero.
+__device__ double widened(double x) { return x; }
+__device__ double widened(float x) {
+  double y;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(y) : "f"(x));
+  return y;
+}
+__device__ void store(double& y, double x) { y = x; }
+__device__ void store(float& y, double x) { asm("cvt.rn.f32.f64 %0, %1;" : "=f"(y) : "d"(x)); }
+
 // Four neighbours per thread, so that enough loads are in flight to fill the memory bus.
 template <typename T>
 struct alignas(4 * sizeof(T)) Quad { T at[4]; };
@@ -70,7 +80,8 @@ __global__ void scale_rows(const In* in, const double* factor, Out* out, long lo
                            long long cols) {
   const long long first = 4 * thread_index();
   if (first + 4 > size) {
-    for (long long e = first; e < size; e++) out[e] = in[e] * (factor ? factor[e / cols] : 1.0);
+    for (long long e = first; e < size; e++)
+      store(out[e], widened(in[e]) * (factor ? factor[e / cols] : 1.0));
     return;
   }
   const Quad<In> x = *(const Quad<In>*)(in + first);
@@ -78,7 +89,7 @@ __global__ void scale_rows(const In* in, const double* factor, Out* out, long lo
   long long row = factor ? first / cols : 0, col = first - row * cols;
 #pragma unroll
   for (int e = 0; e < 4; e++) {
-    y.at[e] = x.at[e] * (factor ? factor[row] : 1.0);
+    store(y.at[e], widened(x.at[e]) * (factor ? factor[row] : 1.0));
     if (++col == cols) col = 0, row++;
   }
   *(Quad<Out>*)(out + first) = y;

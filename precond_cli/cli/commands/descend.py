@@ -116,7 +116,7 @@ def descend(
 
     from precond_cli.cli.reports.descend import json_of, show_runs
     from precond_cli.fisher.method import DEFAULT_ALPHA
-    from precond_cli.formats.inputs import files_named
+    from precond_cli.formats.storage.atomic import Drafts
     from precond_cli.formats.storage.targets import is_stdout
     from precond_cli.jobs.descend import Grid, checked_format, run_all, save
     from precond_cli.landscape.examine import coordinate
@@ -140,7 +140,7 @@ def descend(
         escape=escape,
         best=best,
     )
-    inputs = files_named(data, start)
+    inputs = [data, start]
     figures.check_plot(plot, force=force, inputs=inputs)
     if output is not None:
         format = checked_format(output, format, grid, force=force, inputs=inputs)
@@ -159,12 +159,13 @@ def descend(
             report.record(json_of(run))
             runs.append(run)
     show_runs(report, grid, runs)
-    if output is not None and format is not None:
-        save(runs, output, format, force=force)
-    if plot is not None:
-        from precond_cli.cli.plots.descend import draw_runs
+    with Drafts(force=force) as drafts:
+        if output is not None and format is not None:
+            save(runs, output, format, drafts)
+        if plot is not None:
+            from precond_cli.cli.plots.descend import draw_runs
 
-        draw_runs(runs, plot, force=force)
+            draw_runs(runs, plot, drafts)
     if written := [path for path in (output, plot) if path and not is_stdout(path)]:
         report.line(wrote(written), "green")
 

@@ -98,11 +98,7 @@ def hessian(
     formula = loss_options.formula_among(context, words)
     if expect not in (None, *Kind):
         raise InputError(f"--expect must be one of {', '.join(Kind)}, not {expect!r}")
-    if plot is not None:
-        from precond_cli.formats.inputs import files_named
-
-        inputs = files_named(data, matrix, gradient, at)
-        figures.check_plot(plot, force=force, inputs=inputs)
+    figures.check_plot(plot, force=force, inputs=[data, matrix, gradient, at])
     report = Report(as_json=as_json, quiet=quiet)
     if matrix is not None:
         if formula or variables or data or model or activation or at or box or budget:
@@ -133,8 +129,9 @@ def hessian(
         kinds = Counter(point.kind for point in result.points)
         if plot is not None:
             from precond_cli.cli.plots.landscape import draw_result
+            from precond_cli.formats.storage.atomic import Drafts
 
-            with figures.drawing(plot, force=force) as figure:
+            with Drafts(force=force) as drafts, figures.drawing(plot, drafts) as figure:
                 draw_result(figure, loss, result, ranges if box else None)
     if expect is not None:
         _check(kinds, expect)
@@ -150,15 +147,15 @@ def _classify_dumps(
 ) -> "Counter[Kind]":
     from precond_cli.cli.reports.dumps import DumpReporter
     from precond_cli.jobs.hessian import ClassifyHessians
-    from precond_cli.jobs.runner.batch import Job
-    from precond_cli.jobs.runner.operation import Task
+    from precond_cli.jobs.runner.batch import Job, paired_tasks
 
     reporter = DumpReporter(report)
-    reporter.run(Job(ClassifyHessians(), [Task((matrix,), partner=gradient)], resources))
+    reporter.run(Job(ClassifyHessians(), paired_tasks(matrix, gradient), resources))
     if plot is not None:
         from precond_cli.cli.plots.landscape import draw_spectra
+        from precond_cli.formats.storage.atomic import Drafts
 
-        with figures.drawing(plot, force=force) as figure:
+        with Drafts(force=force) as drafts, figures.drawing(plot, drafts) as figure:
             axes = figure.add_subplot(title=printable(matrix))
             draw_spectra(axes, reporter.first_points, reporter.kinds.total())
     return reporter.kinds

@@ -52,10 +52,7 @@ def precondition(
         str | None,
         option("--diagnostics", group=OUTPUT, metavar="FILE", help="A .h5 or .npz without P."),
     ] = None,
-    out_dir: Annotated[
-        str | None,
-        option("--out-dir", group=OUTPUT, metavar="DIR", help="Write DIR/STEM.h5 for each input."),
-    ] = None,
+    out_dir: shared.OutDir = None,
     format: shared.Format = None,
     force: shared.Force = False,
     from_list: Annotated[

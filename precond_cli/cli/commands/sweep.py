@@ -32,7 +32,6 @@ def sweep(
     """Show what each α does to λ, the conditioning, β and the direction of P."""
     from precond_cli.cli.plots.figures import check_plot
     from precond_cli.cli.reports.sweep import SweepReporter
-    from precond_cli.formats.inputs import files_named
     from precond_cli.jobs.runner.batch import Job
     from precond_cli.jobs.runner.minibatches import Reading
     from precond_cli.jobs.runner.operation import Task
@@ -41,7 +40,7 @@ def sweep(
     shared.require_one_stdin(address, mask)
     alphas = _parse_alphas(alpha)
     operation = Sweep(alphas, Reading(flatten, batch_size, mask, append_ones, transpose))
-    check_plot(plot, force=force, inputs=files_named(address, mask))
+    check_plot(plot, force=force, inputs=[address, mask])
     out = Report(as_json=as_json, quiet=quiet)
     reporter = SweepReporter(out, alphas, keeps_all=bool(plot))
     reporter.run(Job(operation, [Task((address,))], shared.resources(device, threads, max_memory)))

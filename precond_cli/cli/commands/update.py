@@ -13,7 +13,7 @@ def update(
     inputs: Annotated[str, argument("INPUTS", "The layer's inputs, without the column of ones.")],
     gradients: Annotated[str, argument("GRADIENTS", "The derivatives at the layer's outputs.")],
     output: Annotated[
-        str,
+        str | None,
         option(
             "-o",
             "--output",
@@ -21,7 +21,8 @@ def update(
             metavar="FILE",
             help="Δ, of shape (outputs, inputs + 1) with the bias last. Subtract it for a loss.",
         ),
-    ],
+    ] = None,
+    out_dir: shared.OutDir = None,
     format: shared.Format = None,
     force: shared.Force = False,
     alpha: shared.Alpha = None,
@@ -42,18 +43,17 @@ def update(
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
-    """Compute a layer's weight update, preconditioned on both sides."""
+    """Compute layers' updates, preconditioned on both sides. Without an output, only report."""
     from precond_cli.cli.reports.update import UpdateReporter
     from precond_cli.fisher.method import Method
-    from precond_cli.jobs.runner.batch import Destination, Job, make_tasks
+    from precond_cli.jobs.runner.batch import Destination, Job, paired_tasks
     from precond_cli.jobs.runner.minibatches import Reading
     from precond_cli.jobs.update import Update
 
     shared.require_one_stdin(inputs, gradients, mask)
     reading = Reading(flatten, batch_size, mask, transpose=transpose)
     operation = Update(Method(alpha, rescale=True), reading, lr, max_change)
-    [task] = make_tasks([inputs], Destination(output, format=format, force=force), shard=None)
-    resources = shared.resources(device, threads, max_memory)
-    job = Job(operation, [task._replace(partner=gradients)], resources)
+    tasks = paired_tasks(inputs, gradients, Destination(output, None, out_dir, format, force))
+    job = Job(operation, tasks, shared.resources(device, threads, max_memory), out_dir=out_dir)
     out = Report(as_json=as_json, quiet=quiet, to_stderr=job.writes_to_stdout)
     UpdateReporter(out, operation).run(job)

@@ -13,7 +13,7 @@ CHECK = "Check"
 
 
 def verify(
-    inputs: Annotated[str, argument("R", "The input: FILE, FILE:NAME or -.")],
+    inputs: Annotated[str, argument("R", "The input: FILE, FILE:NAME, a folder, or -.")],
     results: Annotated[
         str | None,
         argument("P", "Any program's output, or a result file with its recorded settings."),
@@ -57,9 +57,8 @@ def verify(
 ) -> None:
     """Check every row of P against the definition, and say why it fails."""
     from precond_cli.cli.reports.verify import VerifyReporter
-    from precond_cli.fisher.verify.judge import Tolerance
-    from precond_cli.jobs.runner.batch import Job
-    from precond_cli.jobs.runner.operation import Task
+    from precond_cli.fisher.verify.comparison import Tolerance
+    from precond_cli.jobs.runner.batch import Job, paired_tasks
     from precond_cli.jobs.verify import Verify, parse_rows
 
     values = {"alpha": alpha, "lam": lam, "batch_size": batch_size, "mask": mask}
@@ -75,5 +74,5 @@ def verify(
     shared.require_one_stdin(inputs, results, mask)
     operation = Verify(given, Tolerance(method, rtol), parse_rows(rows))
     resources = shared.resources(device, threads, max_memory)
-    job = Job(operation, [Task((inputs,), partner=results)], resources)
+    job = Job(operation, paired_tasks(inputs, results), resources)
     raise typer.Exit(VerifyReporter(Report(as_json=as_json, quiet=quiet)).run(job))

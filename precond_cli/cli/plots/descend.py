@@ -10,6 +10,7 @@ from matplotlib.typing import ColorType
 from precond_cli.cli.plots import figures
 from precond_cli.cli.plots.landscape import draw_contours, draw_curve, title_of
 from precond_cli.cli.reports.descend import differences, label
+from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.jobs.descend import Run, by_setting
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.critical_points import Range
@@ -18,13 +19,13 @@ from precond_cli.landscape.descent import Stop
 _SHOWN_OF_A_RUNAWAY = 4  # Times the size of its start.
 
 
-def draw_runs(runs: Sequence[Run], path: str, *, force: bool) -> None:
+def draw_runs(runs: Sequence[Run], path: str, drafts: Drafts) -> None:
     """A colour for each setting, which its seeds share."""
     loss, groups = runs[0].loss, by_setting(runs)
     palette = colormaps["tab10" if len(groups) <= 10 else "tab20"]
     colours = {setting: palette(i % palette.N) for i, setting in enumerate(groups)}
     mapped = len(loss.variables) <= 2
-    with figures.drawing(path, force=force, size=(11 if mapped else 7, 5)) as figure:
+    with figures.drawing(path, drafts, size=(11 if mapped else 7, 5)) as figure:
         figure.suptitle(title_of(loss))
         curves = figure.add_subplot(1, 1 + mapped, 1)
         for (setting, group), parts in zip(groups.items(), differences(groups), strict=True):

@@ -11,6 +11,8 @@ from precond_cli.errors import InputError, ResourceError, error_context, install
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from precond_cli.formats.storage.atomic import Drafts
+
 _FORMATS = ("png", "svg", "pdf")
 # Without dates and random names inside, the same picture is the same file.
 _NO_DATES: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
@@ -20,10 +22,11 @@ def _format_of(path: str) -> str:
     return PurePath(path).suffix.lower().removeprefix(".")
 
 
-def check_plot(path: str | None, *, force: bool, inputs: Sequence[str] = ()) -> None:
-    """Refuse a `--plot` that could not be saved. `inputs` are files that it must not replace."""
+def check_plot(path: str | None, *, force: bool, inputs: Sequence[str | None]) -> None:
+    """Refuse a `--plot` that could not be saved, or would replace a file behind these addresses."""
     if path is None:
         return
+    from precond_cli.formats.inputs import files_behind
     from precond_cli.formats.storage.targets import check_target
 
     if _format_of(path) not in _FORMATS:
@@ -31,12 +34,12 @@ def check_plot(path: str | None, *, force: bool, inputs: Sequence[str] = ()) -> 
     if find_spec("matplotlib") is None:
         hint = install_hint("plot")
         raise ResourceError("--plot needs matplotlib", hint=hint)
-    check_target(path, force=force, inputs=inputs)
+    check_target(path, force=force, inputs=files_behind(inputs))
 
 
 @contextmanager
-def drawing(path: str, *, force: bool, size: tuple[float, float] = (7, 5)) -> Iterator["Figure"]:
-    """Yield an empty figure of this size in inches, and save it on a clean exit.
+def drawing(path: str, drafts: "Drafts", size: tuple[float, float] = (7, 5)) -> Iterator["Figure"]:
+    """Yield an empty figure of this size in inches, and draft it on a clean exit.
 
     Text is never read as mathtext, so logarithmic axes get plain labels such as 1e-06.
     """
@@ -45,8 +48,6 @@ def drawing(path: str, *, force: bool, size: tuple[float, float] = (7, 5)) -> It
     import matplotlib
     from matplotlib.figure import Figure
 
-    from precond_cli.formats.storage.atomic import replacing
-
     style = {"text.parse_math": False, "text.usetex": False, "svg.hashsalt": "precond"}
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
@@ -54,8 +55,8 @@ def drawing(path: str, *, force: bool, size: tuple[float, float] = (7, 5)) -> It
         yield figure
         _label_plainly(figure)
         kind = _format_of(path)
-        with error_context(path), replacing(path, force=force) as target:
-            figure.savefig(target.file, format=kind, metadata=_NO_DATES.get(kind))
+        with error_context(path):
+            figure.savefig(drafts.add(path).file, format=kind, metadata=_NO_DATES.get(kind))
 
 
 def _label_plainly(figure: "Figure") -> None:

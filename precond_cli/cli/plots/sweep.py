@@ -6,6 +6,7 @@ import numpy as np
 
 from precond_cli.cli.plots.figures import drawing
 from precond_cli.cli.reports.report import counted, printable
+from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.jobs.runner.operation import Done
 from precond_cli.jobs.sweep import Swept
 
@@ -27,7 +28,7 @@ def draw_sweep(
     title = printable(labels.pop()) if len(labels) == 1 else counted(len(labels), "array")
     if (matrices := len(figures[0])) > 1:
         title += f": the median and range of {matrices:,} matrices"
-    with drawing(path, force=force, size=(8, 6)) as figure:
+    with Drafts(force=force) as drafts, drawing(path, drafts, size=(8, 6)) as figure:
         figure.suptitle(title)
         grid = figure.subplots(2, 2).flat
         for axes, (name, scale), values in zip(grid, _PANELS, figures, strict=True):

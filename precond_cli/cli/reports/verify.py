@@ -15,7 +15,9 @@ from precond_cli.jobs.runner.operation import Done
 from precond_cli.jobs.verify import Finding
 
 FAILURES_SHOWN = 5
+_VARIOUS = {"read as": "arrays of various shapes or types", "against": "each array's own terms"}
 _FAULTS = {
+    "zero": "P is all zeros",
     "error": "P is off by more than rtol",
     "sign": "pᵀr is negative",
     "gamma": "the stored γ is wrong",
@@ -30,12 +32,16 @@ class VerifyReporter(Reporter[list[Finding]]):
         super().__init__(out)
         self._all: Counter[str] = Counter()
         self._failed: Counter[str] = Counter()
+        self._terms: dict[str, str | None] = {}  # None where the matrices differ.
         self._worst: tuple[Batching, Finding] | None = None
 
     def add(self, done: Done[list[Finding]]) -> None:
         if self.out.wants_json:
             about = list(describe.identities(done))
             self.out.records(_record(f, *about[f.ordinal - done.first]) for f in done.figures)
+        for name, text in _terms(done.batching, done.figures[0]) if done.figures else ():
+            if self._terms.setdefault(name, text) != text:
+                self._terms[name] = None
         for finding in done.figures:
             self._all["matrices"] += 1
             self._all["rows"] += finding.checked_rows
@@ -60,7 +66,8 @@ class VerifyReporter(Reporter[list[Finding]]):
                 out.line(f"PASS  all {matrices}, {rows}", style="bold green")
             place = f"row {worst.worst_row} of {describe.matrix(batching, worst.ordinal)}"
             error = f"{number(worst.errors[2], 2)}, in {place}"
-            out.fields([*_terms(batching, worst), ("worst", error)])
+            terms = [(name, text or _VARIOUS[name]) for name, text in self._terms.items()]
+            out.fields([*terms, ("worst", error)])
         elif not failed:
             _print_card(batching, worst, out)
         return ExitCode.CHECK_FAILED if failed else ExitCode.DONE

@@ -15,10 +15,17 @@ import numpy as np
 from precond_cli.backends.base import Array, diagonal
 from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR
 from precond_cli.fisher.panels import Solution
-from precond_cli.fisher.refine import approximate_solver, dots, iterate, norms, times_definition
+from precond_cli.fisher.refine import (
+    approximate_solver,
+    dots,
+    iterate,
+    norms,
+    rounding_noise,
+    times_definition,
+)
 from precond_cli.fisher.stack import Panel, Rows, Stack
-from precond_cli.fisher.verify.comparison import DD, QQ, RR, Comparison, row_sums
-from precond_cli.fisher.verify.direct import direct_rows
+from precond_cli.fisher.verify.comparison import DD, QQ, RR, SMALL_SQUARE, Comparison, Tolerance
+from precond_cli.fisher.verify.direct import direct_rows, is_unchanged
 
 CERTAIN = 1e-6  # No reference row may have a looser bound.
 ROUNDING = 2.0**-53
@@ -26,16 +33,16 @@ ROUNDING = 2.0**-53
 Take = Callable[[int, Rows], tuple[Array, Array]]  # Rows of matrix i, from R and from P.
 
 
-def compare_certified(solution: Solution, P: Stack, rounding: float, rtol: float) -> Comparison:
-    return _Certifier(solution, P, rounding, rtol).run()
+def compare_certified(solution: Solution, P: Stack, tolerance: Tolerance) -> Comparison:
+    return _Certifier(solution, P, tolerance).run()
 
 
 class _Certifier:
-    def __init__(self, solution: Solution, P: Stack, rounding: float, rtol: float) -> None:
-        self.solution, self.P, self.rtol = solution, P, rtol
+    def __init__(self, solution: Solution, P: Stack, tolerance: Tolerance) -> None:
+        self.solution, self.P, self.rtol = solution, P, tolerance.limit
         self.R, self.method = R, method = solution.S.R, solution.method
         self.xp = xp = R.backend.xp
-        self.comparison = Comparison(R, rounding)
+        self.comparison = Comparison(R, tolerance)
         self.K = None if R.is_wide else R.sum(lambda panel: panel.X.mT @ panel.X)
         if self.K is None or method.per_row_lambda:
             self.squares = xp.zeros(R.shape[:2])
@@ -44,8 +51,11 @@ class _Certifier:
         self.trace = (self.squares if self.K is None else diagonal(self.K)).sum(1, keepdims=True)
         self.mu = xp.broadcast_to(self._shift(), R.shape[:2])
         self.unit = solution.scale * (R.N - 1)  # The reference is q = unit · u.
-        negligible = method.rescale & (R.backend.to_host(self.trace)[:, 0] < NEGLIGIBLE_TRACE)
-        self.unchanged = np.flatnonzero((R.real_rows < 2) | negligible)
+        traces = R.backend.to_host(self.trace)[:, 0]
+        suspects = np.flatnonzero((R.real_rows < 2) | (traces < NEGLIGIBLE_TRACE))
+        self.unchanged = suspects[
+            [is_unchanged(R.real_rows[i], traces[i], method) for i in suspects]
+        ]
 
     def _shift(self) -> Array:
         xp, method, N, D = self.xp, self.method, self.R.N, self.R.shape[2]
@@ -75,7 +85,7 @@ class _Certifier:
         return Q
 
     def _given(self, panel: Panel) -> Array:
-        return self.R.backend.to_device(self.P.fetch(panel.rows, panel.cols))
+        return Panel(self.P, panel.rows, panel.cols).X
 
     def _check_rows(self, panel: Panel) -> None:
         """A panel of a tall R, where A_n q = μ q + K q − r (r·q)."""
@@ -88,7 +98,7 @@ class _Certifier:
         def take(i: int, run: Rows) -> tuple[Array, Array]:
             return X[i, run - rows.start], P[i, run - rows.start]
 
-        self._record(rows, self.xp.stack(row_sums(X, P, Q)), norms(residual), take)
+        self._record(rows, self.comparison.row_sums(X, P, Q), norms(residual), take)
 
     def _check_wide(self) -> None:
         """Here A_n q − unit · r_n = μ q + c_n R, with c_nm = r_m·q off the diagonal."""
@@ -105,7 +115,7 @@ class _Certifier:
             Q = reference(panel)
             residual = C @ panel.X
             residual += self.mu[..., None] * Q
-            sums = row_sums(panel.X, self._given(panel), Q)
+            sums = self.comparison.row_sums(panel.X, self._given(panel), Q)
             return self.xp.stack([*sums, dots(residual, residual)[..., 0]])
 
         def take(i: int, run: Rows) -> tuple[Array, Array]:
@@ -121,7 +131,9 @@ class _Certifier:
         def is_loose(floor: Array) -> Array:
             bound = (residual / size + ROUNDING * self.trace) / floor
             could_flip = abs(sums[DD] ** 0.5 / size - self.rtol) < bound
-            return (~(bound <= CERTAIN) | could_flip) & ((sums[RR] > 0) | (size != 0))
+            return (~(bound <= CERTAIN) | could_flip | (sums[QQ] < SMALL_SQUARE)) & (
+                (sums[RR] > 0) | (size != 0)
+            )
 
         floor = self.mu[:, rows]
         loose = is_loose(floor)
@@ -130,15 +142,18 @@ class _Certifier:
             floor = floor + xp.maximum(self._least_eigenvalue - sums[RR], 0)
             loose = is_loose(floor)
         loose = self.R.backend.to_host(loose)
-        loose[self.unchanged] = False
+        loose[self.unchanged] = self.R.backend.to_host(sums[QQ] < SMALL_SQUARE)[self.unchanged]
         for i in np.flatnonzero(loose.any(axis=1)).tolist():
             chosen = np.flatnonzero(loose[i])
             rounding_of_K = ROUNDING * self.trace[i] / floor[i, chosen].min()
             through_K = self.K is not None and bool(rounding_of_K <= CERTAIN / 4)
             for run in [chosen] if through_K else self.R.runs(chosen):
                 r, p = take(i, rows.start + run)
-                u = self._certain_rows(i, rows.start + run, r, floor[i, run], through_K)
-                sums[:, i, run] = xp.stack(row_sums(r, p, self.unit[i] * u))
+                q = r
+                if i not in self.unchanged:
+                    q = self._certain_rows(i, rows.start + run, r, floor[i, run], through_K)
+                    q *= self.unit[i]
+                sums[:, i, run] = self.comparison.whole_row_sums(r, p, q)
         unit = self.unit.copy()
         unit[self.unchanged] = np.inf  # γ = 0 and β = 1.
         self.comparison.record(rows, sums, unit)
@@ -161,9 +176,12 @@ class _Certifier:
         # For any d, the error of u is d plus A_n⁻¹ of what d leaves of the residual.
         residual = r - times_A(u)
         d = solver(residual)
-        bound = (norms(d) + norms(residual - times_A(d)) / floor) / norms(u)
+        bound = norms(d) + norms(residual - times_A(d)) / floor
+        # Through K, the caller has bounded the rounding. A row too small to square has no bound.
+        bound = (bound if through_K else bound + rounding_noise(R, rows, solver, r, u)) / norms(u)
+        bound[dots(u, u)[:, 0] < SMALL_SQUARE] = np.nan
         left = np.flatnonzero(~R.backend.to_host(bound <= CERTAIN))
         if len(left):
             plain = replace(self.method, rescale=False)
-            u[left] = direct_rows(R, rows[left], plain) / (R.real_rows[0] - 1)
+            u[left] = direct_rows(R, rows[left], plain, CERTAIN) / (R.real_rows[0] - 1)
         return u

@@ -2,14 +2,18 @@
 
 from precond_cli.backends.base import Array
 from precond_cli.errors import NumericalError, ResourceError, parameter
-from precond_cli.fisher.method import TRACE_FLOOR, Method
+from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR, Method
 from precond_cli.fisher.stack import Rows, Stack
 
 RUN = 64
-MAX_CONDITION = 1e11
 
 
-def direct_rows(R: Stack, rows: Rows, method: Method) -> Array:
+def is_unchanged(N: int, trace: float, method: Method) -> bool:
+    """Whether P is R: with one row, or rescaled from rows that are nothing beside λ."""
+    return N < 2 or (method.rescale and trace < min(NEGLIGIBLE_TRACE, 1e-9 * (method.lam or 1)))
+
+
+def direct_rows(R: Stack, rows: Rows, method: Method, accuracy: float) -> Array:
     """p_n, not rescaled, for these rows of a stack of one matrix that has at least two rows."""
     xp, N, D = R.backend.xp, int(R.real_rows[0]), R.shape[2]
     needed = 8 * D * (4 * D + len(rows) + (R.shape[1] if R.is_wide else 0))
@@ -18,7 +22,7 @@ def direct_rows(R: Stack, rows: Rows, method: Method) -> Array:
             f"a direct solve with {D:,} columns needs {needed / 2**20:,.0f}M of memory",
             hint=f"raise {parameter('max_memory')}",
         )
-    P = xp.empty((len(rows), D))
+    P, most = xp.empty((len(rows), D)), accuracy / 2.0**-53
     for start in range(0, len(rows), RUN):
         # The rows outside a run are summed once for all of it. Nothing is ever subtracted.
         run = rows[start : start + RUN]
@@ -30,12 +34,14 @@ def direct_rows(R: Stack, rows: Rows, method: Method) -> Array:
             lam = _lambda(method, trace, float(r @ r), N, D)
             A /= N - 1
             A += lam * xp.eye(D)
-            if trace / (N - 1) > MAX_CONDITION * lam and not _is_solvable(xp, A):
+            is_mild = trace / (N - 1) <= most * lam
+            p = xp.linalg.solve(A, r) if is_mild else _solve_if_accurate(xp, A, r, most)
+            if p is None:
                 raise NumericalError(
                     f"no trustworthy reference for {R.locate(0, int(run[k]), None)}: "
                     "the smoothed matrix is too ill-conditioned for a direct solve in float64"
                 )
-            P[start + k] = xp.linalg.solve(A, r)
+            P[start + k] = p
     return P
 
 
@@ -60,6 +66,13 @@ def _lambda(method: Method, trace_of_others: float, own: float, N: int, D: int) 
     return method.alpha * max(trace_of_others + own, TRACE_FLOOR) / (N * D)
 
 
-def _is_solvable(xp: Array, A: Array) -> bool:
-    eigenvalues = xp.linalg.eigvalsh(A)
-    return bool(eigenvalues[-1] < MAX_CONDITION * eigenvalues[0])
+def _solve_if_accurate(xp: Array, A: Array, r: Array, most: float) -> Array | None:
+    """At a unit diagonal, and only if that magnifies roundings by no more than `most`."""
+    sizes = A.diagonal() ** 0.5
+    A = A / sizes / sizes[:, None]
+    least, greatest = xp.linalg.eigvalsh(A)[[0, -1]]
+    if not greatest < most * least:
+        return None
+    z = xp.linalg.solve(A, r / sizes)
+    p = z / sizes
+    return p if greatest * abs(z).max() <= most * least * sizes.min() * abs(p).max() else None

@@ -1,22 +1,33 @@
-"""Why a P fails. A cause is named only after P has been compared with what that cause predicts."""
+"""Why a P fails. A cause is named only after P has been compared with what that cause predicts.
+
+A sample of rows rules out most causes cheaply, so only a few are tried on the whole matrix.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
-from precond_cli.backends.base import Array
+from precond_cli.backends.base import Array, Backend
 from precond_cli.errors import NumericalError
-from precond_cli.fisher.diagnostics import smoothed_eigenvalues
+from precond_cli.fisher.inverse import Weights
 from precond_cli.fisher.method import TRACE_FLOOR, Method
 from precond_cli.fisher.panels import prepare
-from precond_cli.fisher.refine import dots, norms
+from precond_cli.fisher.refine import directions, dots, norms
 from precond_cli.fisher.stack import Stack
+from precond_cli.fisher.verify.comparison import Tolerance
+from precond_cli.fisher.verify.fit import Sample, Variant, beta_of
+from precond_cli.fisher.verify.rounding import float32_results, narrow_type
 
-FIT_STEPS = 10
 LIKE_FLOAT32 = 30  # Two float32 programs' errors on one matrix can differ by this factor.
+_MISCOUNTS = {
+    Variant(n_in_G=True, n_in_beta=True): "throughout",
+    Variant(n_in_G=True): "in the smoothed matrix",
+    Variant(n_in_beta=True): "in β",
+}
 
 
 @dataclass(frozen=True)
@@ -28,135 +39,189 @@ class Explanation:
     rescaled: bool | None = None
 
 
-def explain(R: Stack, P: Array, method: Method, rtol: float) -> Explanation | None:
-    """R holds one matrix, whole and without padding, and P is 2-D."""
-    if not R.backend.xp.isfinite(P).all():
+def bytes_to_explain(N: int, D: int) -> int:
+    return 96 * N * D + 64 * min(N, D) ** 2
+
+
+def explain(
+    backend: Backend,
+    R: Array,
+    P: Array,
+    real: NDArray[np.bool_] | None,
+    method: Method,
+    tolerance: Tolerance,
+    spare_bytes: int = 1 << 62,
+) -> Explanation | None:
+    """For one matrix, whose rows are padding unless they are `real`."""
+    R, P = backend.to_device(R), backend.convert(backend.to_device(P)[None], np.float64)[0]
+    is_padding_wrong = real is not None and bool(P[np.flatnonzero(~real)].any())
+    if real is not None:
+        R, P = R[np.flatnonzero(real)], P[np.flatnonzero(real)]
+    if not backend.xp.isfinite(P).all():
         return Explanation("not-finite", "P holds a NaN or an infinity.")
-    if R.shape[1] < 2 or not R.whole.X.any():
+    if len(R) < 2 or not R.any():
         return None
+    if not P.any():
+        return Explanation("zero", "P is all zeros.")
+    stack = Stack.of(backend, R[None], spare_bytes=spare_bytes)
     plain = Method(method.alpha, method.lam, method.rescale, method.per_row_lambda)
     with suppress(NumericalError):
-        return next(_Diagnosis(R, P, plain, rtol).explanations(), None)
+        diagnosis = _Diagnosis(stack, P, plain, tolerance)
+        if not diagnosis.matches(diagnosis.expected):
+            return None if is_padding_wrong else next(diagnosis.explanations(), None)
+        if is_padding_wrong:
+            return Explanation("padding", "The real rows are right, but P is not 0 in masked rows.")
     return None
 
 
 class _Diagnosis:
-    def __init__(self, R: Stack, P: Array, method: Method, rtol: float) -> None:
-        self.R, self.X, self.method, self.rtol = R, R.whole.X[0], method, rtol
-        self.P, self.xp = P.astype(np.float64), R.backend.xp
-        self.trace = float(dots(self.X, self.X).sum())
+    def __init__(self, R: Stack, P: Array, given: Method, tolerance: Tolerance) -> None:
+        self.R, self.X, self.P, self.xp = R, R.whole.X[0], P, R.backend.xp
+        self.given, self.tolerance = given, tolerance
+        self.unscaled, self.weights = self._solve(R, given)
+        self.trace = float(self.weights.rr.sum())
         self.lam_per_alpha = max(self.trace, TRACE_FLOOR) / self.X.size
-        self.alpha = method.alpha or self._lambda_of(method) / self.lam_per_alpha
+        self.alpha = given.alpha or self._lambda_of(given) / self.lam_per_alpha
+        self.expected = self._scaled(self.unscaled, given.rescale)
+        self.narrow = narrow_type(R.backend, P, tolerance)
+
+    def explanations(self) -> Iterator[Explanation]:
+        """The simplest first."""
+        given, (N, D) = self.given, self.X.shape
+        if self.matches(self.X):
+            yield Explanation("unchanged", "P is R itself: it was not preconditioned.")
+        if N == D and self.matches(self.expected.T):
+            yield Explanation("transposed", "P is the transpose of the right result.")
+        if self.narrow and self.matches(self.expected, self.narrow[1]):
+            yield Explanation("rounding", self._narrow_message())
+        yield from self._rescaled_or_not(given, self.unscaled)
+        yield from self._multiple(given, self.unscaled)
+        yield from self._without_beta(given, self.unscaled, self.weights)
+        if self.trace < 1e-200:  # Too small for the fits.
+            return
+        sample = Sample(self.R, self.P, self.weights.rr[0])
+        fit = cache(lambda variant: sample.fit(variant, self.alpha))
+        for variant, place in () if given.per_row_lambda else _MISCOUNTS.items():
+            if self._could_match(sample.errors(self.alpha, variant)) and self._miscounted(variant):
+                message = f"P is the result of {_flags(given)}, but with N for N−1 {place}."
+                yield self._with_settings("n-for-n-1", message, given)
+        # Other settings can be off by no more than rounding is, but a fit removes their error.
+        at_given = np.median(sample.errors(self.alpha, Variant()))
+        if np.median(fit(Variant()).errors) >= at_given / 5 and self._is_rounding(
+            given, self.expected
+        ):
+            yield Explanation("rounding", self._rounding_message(given, sample))
+        for variant in (Variant(), Variant(per_row_lambda=True), Variant(with_beta=False)):
+            with suppress(NumericalError):
+                yield from self._other_settings(sample, variant, fit(variant).alpha)
+        if fit(Variant()).errors.mean() < 0.1:
+            with suppress(NumericalError):
+                yield from self._other_settings_and_rounding(sample, fit(Variant()).alpha)
+        with suppress(NumericalError):
+            other, _ = self._solve(Stack.of(self.R.backend, self.X.T[None]), given)
+            if self.matches(self._scaled(other.T, given.rescale)):
+                message = "P was made with the samples along the other axis. Toggle --transpose."
+                yield Explanation("transposed", message)
+
+    def matches(self, expected: Array, tolerance: Tolerance | None = None) -> bool:
+        tolerance = tolerance or self.tolerance
+        return bool(self._errors(self.P, expected, tolerance).max() <= tolerance.limit)
+
+    def _errors(self, P: Array, expected: Array, tolerance: Tolerance) -> Array:
+        largest = abs(expected).max(axis=1, keepdims=True).clip(1e-300, None)
+        off = norms(tolerance.beyond_steps(P - expected) / largest)
+        return off / norms(expected / largest).clip(1e-300, None)
+
+    def _could_match(self, sampled_errors: Array) -> bool:
+        """A sample is measured at its best scale, and without allowing for steps."""
+        limit = (self.narrow[1] if self.narrow else self.tolerance).limit
+        return bool(np.median(sampled_errors) <= 2 * limit + 1e-6)
+
+    def _solve(self, R: Stack, method: Method) -> tuple[Array, Weights]:
+        (P,), weights = prepare(R, replace(method, rescale=False)).panel_of_P(R.whole, np.float64)
+        return P, weights
+
+    def _scaled(self, P: Array, rescale: bool) -> Array:
+        if not rescale:
+            return P
+        if self.trace < 1e-250:
+            return self.X
+        P = P / abs(P).max()
+        return P * (self.trace / dots(P, P).sum()) ** 0.5
 
     def _lambda_of(self, method: Method) -> float:
         return method.lam or (method.alpha or 0) * self.lam_per_alpha
 
-    def explanations(self) -> Iterator[Explanation]:
-        """The simplest first."""
-        if self._matches(self.X):
-            yield Explanation("unchanged", "P is R itself: it was not preconditioned.")
-        expected = self._predict(self.method)
-        if self.X.shape[0] == self.X.shape[1] and self._matches(expected.T):
-            yield Explanation("transposed", "P is the transpose of the right result.")
-        with suppress(NumericalError):
-            if self._matches(
-                self._predict(self.method, R=Stack.of(self.R.backend, self.X.T[None])).T
-            ):
-                yield Explanation(
-                    "transposed",
-                    "P was made with the samples along the other axis. Toggle --transpose.",
-                )
-        if self._matches(self._predict(self.method, with_beta=False)):
-            yield self._missing_beta(self.method)
-        if self._is_float32_rounding(self.method, expected):
-            yield Explanation("rounding", self._rounding_message(self.method))
-        for with_beta, per_row in ((True, False), (True, True), (False, False)):
-            with suppress(NumericalError):
-                yield from self._other_settings(with_beta, per_row)
+    def _rescaled_or_not(self, method: Method, unscaled: Array) -> Iterator[Explanation]:
+        for each in (replace(method, rescale=False), replace(method, rescale=True)):
+            P = self._scaled(unscaled, each.rescale)
+            if self.matches(P):
+                message = f"P was made with other settings. It passes with: {_flags(each)}"
+                yield self._with_settings("settings", message, each)
+            if self.narrow and self.matches(P, self.narrow[1]):
+                message = f"P was made with {_flags(each)}. {self._narrow_message()}"
+                yield self._with_settings("settings", message, each)
 
-    def _predict(self, method: Method, with_beta: bool = True, R: Stack | None = None) -> Array:
-        R = R or self.R
-        (P,), weights = prepare(R, replace(method, rescale=False)).panel_of_P(R.whole, np.float64)
-        if not with_beta:
-            P /= weights.beta[0, :, None]
-        return self._rescaled(P) if method.rescale else P
+    def _multiple(self, method: Method, unscaled: Array) -> Iterator[Explanation]:
+        method = replace(method, rescale=self.given.rescale)
+        P = self._scaled(unscaled, method.rescale)
+        ratios = self.R.backend.to_host(dots(self.P, unit := directions(P)) / dots(P, unit))
+        ratios = ratios[np.isfinite(ratios)]
+        scale = float(np.median(ratios)) if len(ratios) else 0
+        if scale and self.matches(scale * P):
+            message = f"P is {scale:.6g} times the result of {_flags(method)}."
+            yield self._with_settings("scale", message, method)
 
-    def _rescaled(self, P: Array) -> Array:
-        return P * (self.trace / dots(P, P).sum()) ** 0.5
-
-    def _errors(self, P: Array, expected: Array) -> Array:
-        return norms(P - expected) / (norms(expected) + np.finfo(float).tiny)
-
-    def _matches(self, expected: Array) -> bool:
-        return bool(self._errors(self.P, expected).max() <= self.rtol)
-
-    def _other_settings(self, with_beta: bool, per_row: bool) -> Iterator[Explanation]:
-        alpha, scale, fitted = self._fit(with_beta, per_row)
-        if not self._errors(self.P, fitted).mean() < max(0.1, self.rtol):
-            return
-        candidates = [
-            (method, self._predict(method, with_beta)) for method in self._spellings(alpha, per_row)
-        ]
-        for (method, P), rescale in product(candidates, (False, True)):
-            method = replace(method, rescale=rescale)
-            if self._matches(self._rescaled(P) if rescale else P):
-                yield self._made_with(method) if with_beta else self._missing_beta(method)
-        if not with_beta:
-            return
-        for (method, P), rescale in product(candidates[:2], (False, True)):
-            method = replace(method, rescale=rescale)
-            # Rounding alone can move the fitted α this far from the given one.
-            is_as_given = abs(alpha / self.alpha - 1) < 0.02 and rescale == self.method.rescale
-            if is_as_given and not self.method.per_row_lambda:
-                continue
-            if self._is_float32_rounding(method, self._rescaled(P) if rescale else P):
+    def _without_beta(
+        self, method: Method, unscaled: Array, weights: Weights
+    ) -> Iterator[Explanation]:
+        Q = unscaled / weights.beta[0, :, None]
+        for each in (replace(method, rescale=False), replace(method, rescale=True)):
+            if self.matches(self._scaled(Q, each.rescale)):
                 message = (
-                    f"P was made with {_flags(method)}, and fails with those too. "
-                    + self._rounding_message(method)
+                    f"P is Q = R (λI + RᵀR/(N−1))⁻¹ for {_flags(each)}: "
+                    "its rows lack the leave-one-out factor β."
                 )
-                yield self._with_settings("settings", message, method)
-        for method, P in candidates:
-            if scale != 0 and self._matches(scale * P):
-                message = f"P is {scale:.6g} times the result of {_flags(method)}."
-                yield self._with_settings("scale", message, method)
+                yield self._with_settings("missing-beta", message, each)
 
-    def _fit(self, with_beta: bool, per_row: bool) -> tuple[float, float, Array]:
-        """The α and the scale that bring the prediction nearest to P, and that prediction."""
-        xp, step = self.xp, 1e-3
-        alpha = self._first_guess(with_beta)
-        for _ in range(FIT_STEPS):
-            here, near = (
-                self._predict(Method(a, per_row_lambda=per_row), with_beta)
-                for a in (alpha, alpha * (1 + step))
+    def _miscounted(self, variant: Variant) -> bool:
+        N = len(self.X)
+        stretch = N / (N - 1) if variant.n_in_G else 1
+        P, weights = self._solve(self.R, Method(lam=stretch * self._lambda_of(self.given)))
+        beta = weights.beta[0, :, None]
+        P *= stretch * beta_of(1 / beta, N, variant) / beta
+        return self.matches(self._scaled(P, self.given.rescale))
+
+    def _other_settings(
+        self, sample: Sample, variant: Variant, alpha: float
+    ) -> Iterator[Explanation]:
+        multiples = []  # A spelling that is slightly off can pass for a multiple, so these go last.
+        for method in self._spellings(alpha, variant.per_row_lambda):
+            spelt = self._lambda_of(method) / self.lam_per_alpha
+            if not self._could_match(sample.errors(spelt, variant)):
+                continue
+            unscaled, weights = self._solve(self.R, method)
+            if variant.with_beta:
+                yield from self._rescaled_or_not(method, unscaled)
+                multiples += list(self._multiple(method, unscaled))
+            else:
+                yield from self._without_beta(method, unscaled, weights)
+        yield from multiples
+
+    def _other_settings_and_rounding(self, sample: Sample, alpha: float) -> Iterator[Explanation]:
+        method = self._spellings(alpha, per_row=False)[0]
+        unscaled, _ = self._solve(self.R, method)
+        sizes = [float(norms(self._scaled(unscaled, r) - self.P).sum()) for r in (False, True)]
+        method = replace(method, rescale=sizes[1] < sizes[0])
+        # Rounding alone can move the fitted α this far from the given one.
+        is_as_given = abs(alpha / self.alpha - 1) < 0.02 and method.rescale == self.given.rescale
+        if is_as_given and not self.given.per_row_lambda:
+            return
+        if self._is_rounding(method, self._scaled(unscaled, method.rescale)):
+            message = f"P was made with {_flags(method)}, and fails with those too. "
+            yield self._with_settings(
+                "settings", message + self._rounding_message(method, sample), method
             )
-            # Gauss–Newton in log α, on the rows' relative errors, which rounding hardly biases.
-            weight = 1 / xp.where(norms(here) > 0, norms(here), np.inf)[:, None]
-            slope = (near - here) / np.log1p(step)
-            scale, change = self._regress(self.P * weight, here * weight, slope * weight)
-            change = change / scale if scale > 0 else 0.0
-            if not abs(change) > 1e-7:
-                break
-            alpha *= float(np.exp(np.clip(change, -3, 3)))
-        return alpha, scale, scale * here
-
-    def _first_guess(self, with_beta: bool) -> float:
-        """The definition's residual, λ p + F p − scale · r, is linear in λ and the scale."""
-        X, P = self.X, self.P
-        FP = (P @ X.T) @ X if self.R.is_wide else P @ (X.T @ X)
-        if with_beta:
-            FP -= X * dots(X, P)
-        _, lam = self._regress(FP / (len(X) - 1), X, -P)
-        return lam / self.lam_per_alpha if 1e-9 < lam / self.lam_per_alpha < 1e9 else self.alpha
-
-    def _regress(self, target: Array, *terms: Array) -> tuple[float, float]:
-        """Least squares for target ≈ a · terms[0] + b · terms[1]."""
-        sizes = np.array([float(dots(term, term).sum()) ** 0.5 or 1 for term in terms])
-        inner = np.array([[float(dots(u, v).sum()) for v in (*terms, target)] for u in terms])
-        if not np.isfinite(inner).all():
-            return 0, 0
-        inner /= sizes[:, None]
-        a, b = np.linalg.lstsq(inner[:, :2] / sizes, inner[:, 2])[0] / sizes
-        return float(a), float(b)
 
     def _spellings(self, alpha: float, per_row: bool) -> list[Method]:
         """The fitted value as --alpha and as --lambda, the roundest and nearest first."""
@@ -164,69 +229,41 @@ class _Diagnosis:
         for digits in (2, 4, 7):
             for name, value in (("alpha", alpha), ("lam", alpha * self.lam_per_alpha)):
                 rounded = float(f"{value:.{digits}g}")
-                if name == "alpha" or not per_row:
+                if (name == "alpha" or not per_row) and 0 < rounded < np.inf:
                     spelt = Method(rounded) if name == "alpha" else Method(lam=rounded)
                     distance = abs(rounded / value - 1)
                     ranked.append((digits, distance, replace(spelt, per_row_lambda=per_row)))
         return list(dict.fromkeys(spelt for *_, spelt in sorted(ranked, key=lambda r: r[:2])))
 
-    def _is_float32_rounding(self, method: Method, expected: Array) -> bool:
+    def _is_rounding(self, method: Method, expected: Array) -> bool:
         """Does the textbook formula in float32 err as much as P does, and on the same rows?"""
-        if method.per_row_lambda:
+        xp, errors = self.xp, self._errors(self.P, expected, self.tolerance)
+        if method.per_row_lambda or not xp.median(errors) < 0.5:
             return False
-        xp, errors = self.xp, self._errors(self.P, expected)
-        N, D = self.X.shape
-        lam = self._lambda_of(method)
-        trials = []
-        for by_rows, seed in product({N <= D, N <= D and D > 4096}, range(3)):  # Both usual sides.
-            P = self._float32_formula(lam, by_rows, seed)
-            trials.append(self._errors(self._rescaled(P) if method.rescale else P, expected))
+        trials = [
+            self._errors(self._scaled(P, method.rescale), expected, self.tolerance)
+            for P in float32_results(self.R, self._lambda_of(method))
+        ]
         ours = xp.nan_to_num(xp.stack(trials), nan=1)  # A breakdown is an error of any size.
         worst = ours.max(axis=0)
-        ceiling = xp.maximum(LIKE_FLOAT32 * xp.maximum(worst, xp.median(worst)), self.rtol)
-        return bool(
-            (errors <= ceiling).all()
-            and xp.median(ours, axis=1).min() / LIKE_FLOAT32 <= xp.median(errors) < 0.5
-            and not self._is_smooth_deviation(errors)
+        ceiling = (LIKE_FLOAT32 * xp.maximum(worst, xp.median(worst))).clip(
+            self.tolerance.limit, None
         )
+        floor = xp.median(ours, axis=1).min() / LIKE_FLOAT32
+        return bool((errors <= ceiling).all() and floor <= xp.median(errors))
 
-    def _is_smooth_deviation(self, errors: Array) -> bool:
-        """Whether a fit removes most of the error, which shows other settings and not rounding."""
-        _, _, fitted = self._fit(with_beta=True, per_row=False)
-        return bool(self.xp.median(self._errors(self.P, fitted)) < self.xp.median(errors) / 5)
-
-    def _float32_formula(self, lam: float, by_rows: bool, seed: int) -> Array:
-        xp, (N, D) = self.xp, self.X.shape
-        # Shuffling changes the order of the sums, and so draws other roundings.
-        shuffle = np.random.default_rng(seed).permutation
-        rows, cols = xp.asarray(shuffle(N))[:, None], xp.asarray(shuffle(D))
-        X = self.X[rows, cols].astype(np.float32)
-        K = X @ X.T if by_rows else X.T @ X
-        P = xp.full((N, D), np.nan)
-        with suppress(np.linalg.LinAlgError):
-            S = xp.linalg.inv(np.float32(lam) * xp.eye(len(K), dtype=np.float32) + K / (N - 1))
-            Q = S @ X if by_rows else X @ S
-            gamma = dots(X, Q)
-            P[rows, cols] = Q * (1 + gamma / (N - 1 - gamma))
-        return P
-
-    def _rounding_message(self, method: Method) -> str:
-        eigenvalues = smoothed_eigenvalues(self.R, self.R.gram(), method)
+    def _rounding_message(self, method: Method, sample: Sample) -> str:
+        condition = sample.condition_at((len(self.X) - 1) * self._lambda_of(method))
         return (
-            f"Rounding: at condition number {eigenvalues[0, 0] / eigenvalues[0, -1]:.2g}, "
+            f"Rounding: at condition number {condition:.2g}, "
             "the textbook formula errs this much in float32."
         )
 
-    def _made_with(self, method: Method) -> Explanation:
-        message = f"P was made with other settings. It passes with: {_flags(method)}"
-        return self._with_settings("settings", message, method)
-
-    def _missing_beta(self, method: Method) -> Explanation:
-        message = (
-            f"P is Q = R (λI + RᵀR/(N−1))⁻¹ for {_flags(method)}: "
-            "its rows lack the leave-one-out factor β."
+    def _narrow_message(self) -> str:
+        assert self.narrow
+        return (
+            f"Rounding: P's values were rounded to {self.narrow[0]}, and are right for that type."
         )
-        return self._with_settings("missing-beta", message, method)
 
     def _with_settings(self, cause: str, message: str, method: Method) -> Explanation:
         lam = self._lambda_of(method)

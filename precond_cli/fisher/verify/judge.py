@@ -6,34 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from precond_cli.errors import InputError, parameter
 from precond_cli.fisher.diagnostics import Notices, warnings_about
-from precond_cli.fisher.method import Method, require_positive
+from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import Solution, prepare
 from precond_cli.fisher.stack import Panel, Stack
 from precond_cli.fisher.verify.certified import compare_certified
-from precond_cli.fisher.verify.comparison import Comparison, compare_directly
-
-DEFAULT_RTOL = 1e-4
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """What P is held to."""
-
-    reference: str = "certified"
-    rtol: float | None = None
-    rounding: float = 2.0**-24  # The unit roundoff of the type that P is stored in.
-
-    def __post_init__(self) -> None:
-        require_positive("rtol", self.rtol)
-        if self.reference not in ("certified", "direct"):
-            cause = f"{parameter('method')} must be certified or direct, not {self.reference!r}"
-            raise InputError(cause)
-
-    @property
-    def limit(self) -> float:
-        return self.rtol or max(DEFAULT_RTOL, 4 * self.rounding)
+from precond_cli.fisher.verify.comparison import Tolerance, compare_directly
 
 
 @dataclass(frozen=True)
@@ -70,9 +48,18 @@ def judge(
     """Check P, or without one the P of `own_dtype` that we compute, and any stored γ and β."""
     method = replace(method, precision="double", eigs=False)
     checked = np.ones(R.shape[:2], bool) if checked is None else checked
-    comparison = _compare(R, P, method, tolerance, checked, own_dtype)
+    if tolerance.reference == "direct":
+        P = P or _own_result(prepare(R, method), own_dtype)
+        comparison = compare_directly(R, P, method, tolerance, checked)
+    else:
+        solution = prepare(R, method)
+        P = P or _own_result(solution, own_dtype)
+        comparison = compare_certified(solution, P, tolerance)
     errors, rtol = comparison.errors(), tolerance.limit
     faults = {"error": ~(errors <= rtol), "sign": comparison.backwards}
+    if comparison.allowed_for_steps or rtol >= 0.5:  # Otherwise zeros fail as errors.
+        is_zero = R.backend.to_host(P.sum(lambda panel: abs(panel.X).sum(axis=(1, 2))) == 0)
+        faults["zero"] = is_zero[:, None] & (comparison.row_squares > 0)
     for name, values in (stored or {}).items():
         # By Sherman–Morrison, β = 1 + r·u.
         expected = 1 + comparison.ru
@@ -81,22 +68,6 @@ def judge(
         faults[name] = ~(abs(values - expected) <= rtol * abs(expected) + 1e-30)
     faults = {name: rows & checked for name, rows in faults.items()}
     return RowChecks(errors, checked, faults, warnings_about(R, comparison.row_squares, method))
-
-
-def _compare(
-    R: Stack,
-    P: Stack | None,
-    method: Method,
-    tolerance: Tolerance,
-    checked: NDArray[np.bool_],
-    own_dtype: DTypeLike,
-) -> Comparison:
-    if tolerance.reference == "direct":
-        P = P or _own_result(prepare(R, method), own_dtype)
-        return compare_directly(R, P, method, tolerance.rounding, checked)
-    solution = prepare(R, method)
-    P = P or _own_result(solution, own_dtype)
-    return compare_certified(solution, P, tolerance.rounding, tolerance.limit)
 
 
 def _own_result(solution: Solution, dtype: DTypeLike) -> Stack:

@@ -8,7 +8,7 @@ from typing import Any
 
 from h5py import h5f, h5fd, h5p, h5z
 
-from precond_cli.errors import InputError, PrecondError, install_hint
+from precond_cli.errors import InputError, PrecondError, ResourceError, install_hint
 from precond_cli.formats.result_file import name_text
 from precond_cli.formats.storage.source import FileSource
 
@@ -86,7 +86,7 @@ def require_filters(creation: Any) -> None:
             import hdf5plugin  # noqa: F401  (Importing it registers its filters.)
         except ImportError:
             hint = install_hint("hdf5plugin")
-            raise InputError(f"{cause}, which needs hdf5plugin", hint=hint) from None
+            raise ResourceError(f"{cause}, which needs hdf5plugin", hint=hint) from None
         if not h5z.filter_avail(code):
             hint = "point HDF5_PLUGIN_PATH at the folder that holds the filter"
-            raise InputError(f"{cause}, which hdf5plugin does not have", hint=hint)
+            raise ResourceError(f"{cause}, which hdf5plugin does not have", hint=hint)

@@ -1,6 +1,5 @@
 """Reading HDF5: groups, links and settings, and datasets in place if their bytes are plain."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -12,10 +11,12 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t
 from numpy.typing import NDArray
 
-from precond_cli.errors import InputError
+from precond_cli.errors import InputError, PrecondError
+from precond_cli.formats import refusals
 from precond_cli.formats.base import NO_SETTINGS, Contents, Entry, Scalar, UnusableArray
 from precond_cli.formats.hdf5.integrity import Storage
 from precond_cli.formats.hdf5.library import LIBRARY_ERRORS, OpenFile, open_file, reading
+from precond_cli.formats.hdf5.values import decoded
 from precond_cli.formats.result_file import SIGNATURE_KEY, name_bytes, name_text, recorded_settings
 from precond_cli.formats.storage.arrays import (
     BFLOAT16,
@@ -23,6 +24,7 @@ from precond_cli.formats.storage.arrays import (
     GrainedArray,
     MemoryArray,
     TypedArray,
+    UnreadableArray,
     element_of,
     laid_out,
 )
@@ -36,7 +38,7 @@ def contents(source: FileSource, cleanup: ExitStack) -> Contents:
     with reading():
         file = open_file(source)
         cleanup.callback(file.close)
-        return Contents(_entries(file), _settings(file), partial(_find, file))
+        return Contents(_entries(file), _settings(file), partial(_find, file), may_link=True)
 
 
 def _settings(file: OpenFile) -> Mapping[str, Scalar]:
@@ -87,6 +89,9 @@ def _walk(file: OpenFile, group: Any, prefix: str, above: tuple[Any, ...]) -> It
         return
     links: list[bytes] = []
     group.links.iterate(links.append)
+    if refusal := _not_an_array(file, group, prefix, links):
+        yield Entry(prefix or "/", partial(_fail, refusal))
+        return
     for link in links:
         name = f"{prefix}/{name_text(link)}"
         if name in _MATLAB_INTERNALS:
@@ -101,6 +106,16 @@ def _walk(file: OpenFile, group: Any, prefix: str, above: tuple[Any, ...]) -> It
             yield from _walk(file, child, name, (*above, group))
         elif isinstance(child, h5d.DatasetID):
             yield _dataset_entry(file, name)
+
+
+def _not_an_array(file: OpenFile, group: Any, name: str, links: list[bytes]) -> InputError | None:
+    """For a group whose datasets are the parts of one matrix, and mean nothing apart."""
+    if {b"data", b"indices", b"indptr"} <= {*links} or h5a.exists(group, b"MATLAB_sparse"):
+        return refusals.sparse("save it dense, or choose other arrays with FILE:NAME")
+    is_pandas = h5a.exists(group, b"pandas_type")
+    if is_pandas and not str(_scalar(h5a.open(group, b"pandas_type"))).startswith("series"):
+        return refusals.pandas_frame(file.source.path, name or "/")
+    return None
 
 
 def _follow(file: OpenFile, group: Any, link: bytes) -> Any:
@@ -146,15 +161,20 @@ def load_dataset(file: OpenFile, name: str) -> TypedArray:
         # MATLAB stores its column-major arrays with the axes reversed.
         shape = stored_shape[::-1] if is_matlab else stored_shape
         storage = Storage(file)
-        offset = dataset.get_offset() if dataset.get_storage_size() else None
-        if offset is not None and is_plain:
-            size = math.prod(shape) * element.stored.itemsize
-            data = storage.holding(dataset, offset, size)
-            array = laid_out(data, offset, shape, element, fortran=is_matlab)
-        else:
-            grain = storage.check(dataset)
-            array = _library_array(file, name, dataset, element, grain, is_matlab)
-        array.files, array.caveat = tuple(storage.other_files), storage.caveat
+        try:
+            storage.note_links_to(dataset, file.id, name)
+            grain, holes, conventions = storage.check(dataset, element.stored)
+            if is_plain and dataset.get_storage_size() and (offset := dataset.get_offset()):
+                data = storage.holding(dataset)
+                array = laid_out(data, offset, shape, element, fortran=is_matlab)
+            else:
+                array = _library_array(file, name, dataset, element, grain, is_matlab)
+            array = decoded(
+                array, conventions, holes.transposed() if holes and is_matlab else holes
+            )
+        except PrecondError as error:
+            array = UnreadableArray(shape, element, error)
+        array.files = tuple(storage.other_files)
         return array
 
 
@@ -163,6 +183,8 @@ def _element(kind: Any) -> tuple[Element, bool]:
     for plain, dtype in _PLAIN_TYPES:
         if kind.equal(plain):
             return element_of(dtype), True
+    if kind.get_class() == h5t.BITFIELD and kind.get_size() == 1:  # PyTables' booleans.
+        return element_of(np.dtype(np.uint8))._replace(name="bool"), True
     try:
         element = element_of(kind.dtype)
     except TypeError:
@@ -170,7 +192,8 @@ def _element(kind: Any) -> tuple[Element, bool]:
     if kind.get_class() == h5t.FLOAT:  # The library widens it, but it keeps its own rounding.
         rounding = max(element.rounding, 2.0 ** -(kind.get_fields()[4] + 1))
         name = BFLOAT16.name if rounding == BFLOAT16.rounding else element.name
-        return element._replace(name=name, rounding=rounding), False
+        step = BFLOAT16.step if name == BFLOAT16.name else element.step
+        return element._replace(name=name, rounding=rounding, step=step), False
     return element, element == BFLOAT16
 
 
@@ -187,7 +210,8 @@ def _matlab_element(dataset: Any, element: Element) -> Element:
 
 def _read_selection(dataset: Any, element: Element, shape: Shape, selection: Any) -> NDArray[Any]:
     values = np.empty(shape, element.stored)
-    memory_type = dataset.get_type() if element == BFLOAT16 else None
+    kind = dataset.get_type()
+    memory_type = kind if element == BFLOAT16 or kind.get_class() == h5t.BITFIELD else None
     dataset.read(h5s.create_simple(shape) if shape else h5s.ALL, selection, values, memory_type)
     return values
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.errors import error_context
+from precond_cli.errors import PrecondError, error_context
 from precond_cli.formats.base import StoredArray, UnusableArray, table_shape
 from precond_cli.formats.storage import boxes
 from precond_cli.formats.storage.boxes import Box, Shape
@@ -24,6 +24,7 @@ class Element(NamedTuple):
     stored: np.dtype[Any]
     dtype: np.dtype[Any]
     rounding: float
+    step: float
 
     def widen(self, stored: NDArray[Any], out: NDArray[Any]) -> None:
         if self == BFLOAT16:  # It is the upper half of a float32.
@@ -33,18 +34,27 @@ class Element(NamedTuple):
                 np.copyto(out, stored, casting="unsafe")
 
 
-BFLOAT16 = Element("bfloat16", np.dtype("<u2"), _FLOAT32, 2.0**-8)
+BFLOAT16 = Element("bfloat16", np.dtype("<u2"), _FLOAT32, 2.0**-8, 2.0**-133)
 
 
 @cache
 def element_of(stored: np.dtype[Any]) -> Element:
-    if stored == np.dtype("V2"):  # How ml_dtypes' bfloat16 is saved by NumPy and h5py.
+    # NumPy and h5py save the types of ml_dtypes as raw bytes.
+    if stored.name == "bfloat16" or stored == np.dtype("V2"):
         return BFLOAT16
+    if stored == np.dtype("V1"):
+        raise eight_bit_floats()
     if stored.kind not in "biuf":
         raise UnusableArray(_OTHER_KINDS.get(stored.kind, "not numeric"))
     dtype = _FLOAT32 if np.can_cast(stored, _FLOAT32) else _FLOAT64
     rounding = max(float(np.finfo(stored).eps) / 2, 2.0**-53) if stored.kind == "f" else 0.0
-    return Element(stored.name, stored, dtype, rounding)
+    step = float(np.finfo(stored).smallest_subnormal) if stored.kind == "f" else 1.0
+    return Element(stored.name, stored, dtype, rounding, step)
+
+
+def eight_bit_floats() -> UnusableArray:
+    kind = "of 8-bit floats or raw bytes, whose encoding the file does not state"
+    return UnusableArray(kind, hint="save it as float32")
 
 
 _TILE_BYTES = 16 << 20
@@ -62,6 +72,7 @@ class TypedArray(StoredArray):
     def __init__(self, shape: Shape, element: Element) -> None:
         self.shape, self.element = shape, element
         self.stored_type, self.dtype, self.rounding = element.name, element.dtype, element.rounding
+        self.step = element.step
 
     def read_into(self, out: NDArray[Any], row: int, column: int = 0) -> None:
         rows, columns = range(row, row + out.shape[0]), range(column, column + out.shape[1])
@@ -77,6 +88,18 @@ class TypedArray(StoredArray):
 
     @abstractmethod
     def fill(self, out: NDArray[Any], rows: range, columns: range) -> None: ...
+
+
+class UnreadableArray(TypedArray):
+    """Its fault counts only if it is wanted."""
+
+    def __init__(self, shape: Shape, element: Element, fault: PrecondError) -> None:
+        super().__init__(shape, element)
+        self.fault = fault
+
+    def fill(self, out: NDArray[Any], rows: range, columns: range) -> None:
+        assert self.fault
+        raise self.fault
 
 
 class MemoryArray(TypedArray):

@@ -14,8 +14,8 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from precond_cli.errors import InputError, PrecondError, ResourceError, error_context
@@ -42,8 +42,9 @@ _exiting = False
 class Draft:
     """An output in the making. Write through `file`, or by offset through `disk`."""
 
-    def __init__(self, disk: DurableFile, folder: str) -> None:
-        self.disk, self.folder = disk, folder
+    def __init__(self, disk: DurableFile, name: str, target: str) -> None:
+        self.disk, self.name, self.target = disk, name, target
+        self.folder = os.path.dirname(target) or "."
         self._file: io.BufferedRandom | None = None
 
     @property
@@ -55,6 +56,12 @@ class Draft:
     def close_file(self) -> None:
         if self._file is not None:
             self._file.close()
+
+    def close(self) -> None:
+        with suppress(OSError, PrecondError):
+            self.close_file()
+        with suppress(OSError):
+            self.disk.close()
 
 
 class _NamedFile(io.FileIO):
@@ -69,35 +76,66 @@ class _NamedFile(io.FileIO):
             return super().write(data)
 
 
-@contextmanager
-def replacing(path: str, *, force: bool) -> Iterator[Draft]:
-    """A draft that becomes `path` if the block ends without an exception."""
-    with error_context(path):
-        target = final_path(path)
-        old = status_of(target)
-        if old and not stat.S_ISREG(old.st_mode):
-            raise InputError("the output is not a regular file")
-        if old and not force:
-            raise already_exists(path)
-    name = os.path.join(_draft_folder(target), os.urandom(8).hex())
-    draft = None
-    try:
+class Drafts:
+    """A job's outputs. If its block ends cleanly they are all completed, and only then renamed.
+
+    With `may_be_retry`, an output that already holds the very same bytes is no obstacle.
+    """
+
+    def __init__(self, *, force: bool, may_be_retry: bool = False) -> None:
+        self._force, self._may_be_retry = force, may_be_retry
+        self._drafts: list[Draft] = []
+        self.cleanup = ExitStack()
+        self.last_steps: list[Callable[[], None]] = []  # Between completing and renaming.
+
+    def __enter__(self) -> "Drafts":
+        return self
+
+    def add(self, path: str) -> Draft:
         with error_context(path):
-            draft = Draft(DurableFile(_create(name), path), os.path.dirname(target) or ".")
+            target = final_path(path)
+            old = status_of(target)
+            if old and not stat.S_ISREG(old.st_mode):
+                raise InputError("the output is not a regular file")
+            if old and not (self._force or self._may_be_retry):
+                raise already_exists(path)
+            name = os.path.join(_draft_folder(target), os.urandom(8).hex())
+            self.cleanup.callback(_unfinished.discard, name)
+            self.cleanup.callback(_remove, name)
+            draft = Draft(DurableFile(_create(name), path), name, target)
+            self.cleanup.callback(draft.close)  # Before removal, or NFS would keep a hidden copy.
             _hold(draft.disk.raw.fileno(), old)
-        yield draft
-        with error_context(path):
-            draft.close_file()
-            draft.disk.sync()
-            _publish(name, target, force=force)
-    finally:
-        if draft:
-            with suppress(OSError, PrecondError):
-                draft.close_file()
-            with suppress(OSError):
-                draft.disk.close()  # First, or NFS would keep a hidden copy in the folder.
-        _remove(name)
-        _unfinished.discard(name)
+        self._drafts.append(draft)
+        return draft
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        with self.cleanup:
+            if failure:
+                return
+            for draft in self._drafts:
+                with error_context(draft.disk.name):
+                    draft.close_file()
+                    draft.disk.sync()
+            for step in self.last_steps:
+                step()
+            for draft in list(filter(self._is_needed, self._drafts)):
+                with error_context(draft.disk.name):
+                    _publish(draft.name, draft.target, force=self._force)
+
+    def _is_needed(self, draft: Draft) -> bool:
+        if self._force or not os.path.lexists(draft.target):
+            return True
+        import filecmp
+
+        with error_context(draft.disk.name):
+            if self._may_be_retry and filecmp.cmp(draft.name, draft.target, shallow=False):
+                return False
+            raise _appeared()
+
+
+def _appeared() -> InputError:
+    cause = "the output appeared while this job was running"
+    return InputError(cause, hint="pass --force to replace it")
 
 
 def _draft_folder(target: str) -> str:
@@ -146,8 +184,7 @@ def _publish(name: str, target: str, *, force: bool) -> None:
         else:
             _publish_if_absent(name, target)
     except FileExistsError:
-        cause = "the output appeared while this job was running"
-        raise InputError(cause, hint="pass --force to replace it") from None
+        raise _appeared() from None
     except FileNotFoundError:
         cause = "the temporary file was removed, perhaps by another job with the same output"
         raise InputError(cause) from None
@@ -191,7 +228,7 @@ def _is_locked(name: str) -> bool:
 
 
 def remove_litter(path: str) -> None:
-    """Remove what killed jobs left of this output. `replacing` does so by itself."""
+    """Remove what killed jobs left of this output. A new draft does so by itself."""
     folder = _draft_folder(final_path(path))
     _remove_dead_drafts(folder)
     with suppress(OSError):

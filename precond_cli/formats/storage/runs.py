@@ -1,6 +1,7 @@
 """Runs of an array's values in C order, such as γ for the rows of a block."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,13 @@ def read_run(array: StoredArray, start: int, stop: int) -> NDArray[Any]:
     values = np.empty(stop - start, array.dtype)
     with error_context(array.label):
         for part, height, *corner in rectangles(slice(start, stop), table_shape(array.shape)[1]):
-            array.read_into(values[part].reshape(height, -1), *corner)
+            array.read_into(block := values[part].reshape(height, -1), *corner)
+            array.require_present(block, partial(_shifted, *corner))
     return values
+
+
+def _shifted(top: int, left: int, row: int, column: int) -> tuple[int, int]:
+    return top + row, left + column
 
 
 def write_run(sink: ArraySink, shape: tuple[int, ...], values: NDArray[Any], start: int) -> None:

@@ -4,18 +4,21 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from precond_cli.backends.threads import ordered_map
 from precond_cli.errors import InputError, PrecondError, error_context
-from precond_cli.formats.inputs import files_named, split_address
+from precond_cli.formats.base import stem_of
+from precond_cli.formats.inputs import files_behind, files_named, split_address
 from precond_cli.formats.outputs import CONTAINERS, output_format
 from precond_cli.formats.storage.atomic import remove_litter
 from precond_cli.formats.storage.targets import InputFiles, check_target, is_stdout, is_stream
 from precond_cli.jobs.runner.engine import Engine, file_size
 from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.operation import Emit, Event, Operation, Task, TaskResult
+from precond_cli.jobs.runner.pairing import pair_files
 from precond_cli.jobs.runner.plan import Resources
 from precond_cli.jobs.runner.provenance import Sources, why_stale
 from precond_cli.jobs.runner.run import run_and_report
@@ -102,6 +105,17 @@ def make_tasks(inputs: Sequence[str], to: Destination, shard: str | None) -> lis
     return [Task(tuple(in_order), tuple(targets), to.force)]
 
 
+def paired_tasks(
+    first: str, second: str | None, to: Destination | None = None, shard: str | None = None
+) -> list[Task]:
+    """For two addresses, or for the files of two folders."""
+    partners = pair_files(first, second)
+    tasks = make_tasks(list(partners), to or Destination(), shard)
+    if any(task.inputs[1:] for task in tasks):
+        raise InputError("the files of a folder cannot share one output", hint="use --out-dir")
+    return [task._replace(partner=partners[task.inputs[0]]) for task in tasks]
+
+
 def _shard_of(files: list[str], shard: str | None) -> list[str]:
     """Every Nth file in sorted order, which neither the inputs' order nor the outputs change."""
     if shard is None:
@@ -115,8 +129,7 @@ def _shard_of(files: list[str], shard: str | None) -> list[str]:
 def _output_names(files: list[str], folder: str, format: str) -> dict[str, str]:
     owners: dict[str, str] = {}
     for file in files:
-        stem = "stdin" if file == "-" else os.path.splitext(os.path.basename(file))[0]
-        output = os.path.join(folder, f"{stem}.{format}")
+        output = os.path.join(folder, f"{stem_of(file)}.{format}")
         if owners.setdefault(output, file) != file:
             raise InputError(
                 f"{owners[output]} and {file} would both be written here",
@@ -143,8 +156,10 @@ def run_job(job: Job, emit: Emit) -> None:
 def _triage(job: Job, emit: Emit) -> list[Task]:
     """Before any work: the tasks that are to be done. The others get their results at once."""
     tasks, skip_existing = job.tasks, job.skip_existing
-    named = (address for task in tasks for address in (*task.inputs, task.partner))
-    protected = InputFiles(set(files_named(*named, job.operation.reading.mask, *job.protected)))
+    addresses = [address for task in tasks for address in (*task.inputs, task.partner)]
+    addresses += [job.operation.reading.mask, *job.protected]
+    # Links are followed only once an output is found to exist, since only that could be an input.
+    protected = cache(lambda: InputFiles(files_behind(addresses)))
     for task in tasks if skip_existing else ():
         if not task.targets:
             raise InputError("--skip-existing needs -o or --out-dir")
@@ -159,9 +174,10 @@ def _triage(job: Job, emit: Emit) -> list[Task]:
     to_do = []
     for task in tasks:
         try:
-            for target in task.targets:
-                check_target(target.path, force=task.force or skip_existing, inputs=protected)
             decision = _unless_done(task, job.operation) if skip_existing else task
+            for path, *_ in decision.targets if isinstance(decision, Task) else ():
+                at_risk = path == "-" or os.path.exists(path)
+                check_target(path, force=task.force, inputs=protected() if at_risk else ())
         except PrecondError as error:
             decision = TaskResult(task, error)
         if isinstance(decision, Task):
@@ -172,17 +188,19 @@ def _triage(job: Job, emit: Emit) -> list[Task]:
 
 
 def _unless_done(task: Task, operation: Operation[Any]) -> Task | TaskResult:
-    existing = [target.path for target in task.targets if os.path.exists(target.path)]
-    for path in existing:
+    existing = [target for target in task.targets if os.path.exists(target.path)]
+    for path, _, holds_primary in existing:
         sources = Sources(task.inputs, task.partner, operation.reading.mask)
-        if reason := why_stale(path, sources, operation.record()):
+        if reason := why_stale(
+            path, operation.primary * holds_primary, sources, operation.record()
+        ):
             if task.force:
                 return task
             hint = "add --force to redo the stale outputs, and only those"
             raise InputError(f"the output is stale: {reason}", where=path, hint=hint)
-    for path in existing:
-        remove_litter(path)
-    missing = tuple(target for target in task.targets if target.path not in existing)
+    for target in existing:
+        remove_litter(target.path)
+    missing = tuple(target for target in task.targets if target not in existing)
     return task._replace(targets=missing) if missing else TaskResult(task, skipped=True)
 
 

@@ -1,8 +1,8 @@
 """The same tasks on a Dask cluster that shares our storage. Dask does all the scheduling."""
 
 import os
+import pickle
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from precond_cli import process
@@ -34,18 +34,37 @@ def run_on_cluster(job: Job, emit: Emit) -> None:
     except OSError as error:
         raise ResourceError("no Dask scheduler answers", where=address) from error
     with client:
-        work = partial(_on_worker, job.operation, mask, job.resources)
-        futures = client.map(work, travelling, key=type(job.operation).__name__.lower(), pure=False)
+        parcels = [
+            _Parcel(job.operation, mask, job.resources, task).sealed() for task in travelling
+        ]
+        key = type(job.operation).__name__.lower()
+        futures = client.map(pickle.loads, parcels, key=key, pure=False)
         for task, future in zip(tasks, futures, strict=True):
             for event in _events(dask, task, future):
                 emit(_as_typed(event, task))
+
+
+class _Parcel:
+    """Unpickling it runs the task. Dask's scheduler sees only bytes, so it needs no precond."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _on_worker, self._arguments
+
+    def sealed(self) -> bytes:
+        return pickle.dumps(self)
 
 
 def _events(dask: Any, task: Task, future: Any) -> list[Event]:
     from concurrent.futures import CancelledError
 
     try:
-        events: list[Event] = future.result()
+        events: list[Event] = pickle.loads(future.result())
+    except (ImportError, AttributeError) as error:
+        cause = f"Dask's workers lack this version of precond ({error})"
+        raise ResourceError(cause, hint="install it where they run") from error
     except dask.KilledWorker:
         cause = "every worker that tried this input died, perhaps for lack of memory"
         return [TaskResult(task, ResourceError(cause, where=task.inputs[0]))]
@@ -64,10 +83,8 @@ def _absolute(address: str) -> str:
 
 def _with_absolute_paths(task: Task) -> Task:
     targets = tuple(target._replace(path=_absolute(target.path)) for target in task.targets)
-    # Existing outputs have been dealt with here. A worker may die just after it has published
-    # one, and the retry must then be free to replace it.
-    partner = task.partner and _absolute(task.partner)
-    return Task(tuple(map(_absolute, task.inputs)), targets, True, partner)
+    inputs, partner = tuple(map(_absolute, task.inputs)), task.partner and _absolute(task.partner)
+    return Task(inputs, targets, task.force, partner, may_be_retry=True)
 
 
 def _as_typed(event: Event, task: Task) -> Event:
@@ -83,7 +100,7 @@ def _as_typed(event: Event, task: Task) -> Event:
 
 def _on_worker(
     operation: Operation[Any], mask_address: str | None, resources: Resources, task: Task
-) -> list[Event]:
+) -> bytes:
     """A worker runs a task per thread, so each task gets one core and its share of memory."""
     from distributed import get_worker
 
@@ -96,7 +113,7 @@ def _on_worker(
         engine = Engine(own, events.append)
         mask = Mask.load(mask_address, events.append)
     except PrecondError as error:
-        return [TaskResult(task, error)]
+        return pickle.dumps([TaskResult(task, error)])
     with engine.limiting_blas():
         run_and_report(operation, task, mask, engine, events.append)
-    return events
+    return pickle.dumps(events)

@@ -117,7 +117,8 @@ class Engine:
         expected = max(count, file_size(subject.arrays[0].path) // cost.stored_bytes)
         flops = 0 if model.decomposes and cost.short < GPU_EIGEN_SIZE else cost.flops
         in_all = max(expected, self.bytes_ahead / cost.stored_bytes)
-        backend = self.devices.pick(flops * count, cost.stored_bytes * count, times=in_all / count)
+        size = flops * count, cost.stored_bytes * count
+        backend = self.devices.pick(*size, times=in_all / count, is_single=model.is_single)
         planner = partial(make_plan, cost, count, expected, self._threads_to_start, self.memory)
         return self.devices.with_cpu_fallback(backend, planner)
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from precond_cli.errors import InputError, Notify
 from precond_cli.formats.base import StoredArray
-from precond_cli.formats.inputs import open_array, open_arrays
+from precond_cli.formats.inputs import open_arrays
 from precond_cli.jobs.runner.masks import Mask
+from precond_cli.jobs.runner.pairing import Partners
 
 
 @dataclass(frozen=True)
@@ -19,27 +20,18 @@ class Inputs:
     notify: Notify
     on_links: Callable[[tuple[str, ...]], None]  # Hears of the files that an array links to.
 
-    def matrices(self, address: str) -> Iterator[StoredArray]:
-        """A mask that sits among the inputs is not one of them."""
-        found = False
-        for array in self.arrays(address, min_dims=2):
+    def arrays(self, address: str, *, min_dims: int = 2) -> Iterator[StoredArray]:
+        """At least one. A mask that sits among them is not one of them."""
+        found, opened = False, open_arrays(address, min_dims=min_dims, notify=self.notify)
+        for array in self.cleanup.enter_context(opened):
+            if array.files[1:]:
+                self.on_links(array.files[1:])
             if not (self.mask and array.is_same_as(self.mask.array)):
                 found = True
                 yield array
         if self.mask and not found:
             raise InputError("the mask is the only array of the input", where=self.mask.address)
 
-    def arrays(
-        self, address: str, *, min_dims: int, quietly: bool = False
-    ) -> Iterator[StoredArray]:
-        notify = (lambda notice: None) if quietly else self.notify
-        opened = open_arrays(address, min_dims=min_dims, notify=notify)
-        return map(self._noted, self.cleanup.enter_context(opened))
-
-    def only_matrix(self, address: str) -> StoredArray:
-        return self._noted(self.cleanup.enter_context(open_array(address, notify=self.notify)))
-
-    def _noted(self, array: StoredArray) -> StoredArray:
-        if array.files[1:]:
-            self.on_links(array.files[1:])
-        return array
+    def partners(self, address: str, *, min_dims: int = 2, are_results: bool = False) -> Partners:
+        arrays = self.arrays(address, min_dims=min_dims)
+        return Partners(address, arrays, self.cleanup, are_results=are_results)

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 from precond_cli.errors import Notify, error_context
 from precond_cli.fisher.masks import flags_for_rows, real_flags
 from precond_cli.formats.base import StoredArray
-from precond_cli.formats.inputs import open_array
+from precond_cli.formats.inputs import files_named, open_array
 from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.jobs.runner.provenance import FileStates
 
 
 class Mask:
@@ -16,6 +17,7 @@ class Mask:
 
     def __init__(self, array: StoredArray) -> None:
         self.array, self.address = array, array.label
+        self.states = FileStates()  # As they were when it was read.
         with error_context(array.label):
             self._real = real_flags(array.read())
 
@@ -23,9 +25,11 @@ class Mask:
     def load(address: str | None, notify: Notify) -> "Mask | None":
         if address is None:
             return None
+        states = FileStates(files_named(address))
         with open_array(address, min_dims=1, notify=notify) as array:
+            states.add(array.files)
             mask = Mask(array)
-        mask.address = address
+        mask.address, mask.states = address, states
         return mask
 
     def rows_of(self, batching: Batching) -> NDArray[Any]:

@@ -97,7 +97,7 @@ class Batching:
 
     @property
     def result_dtype(self) -> np.dtype[Any]:
-        is_double = self.stored_type in ("float64", "float128")
+        is_double = self.stored_type.startswith(("float64", "float128"))
         return np.dtype(np.float64 if is_double else np.float32)
 
     @property
@@ -202,7 +202,14 @@ class RowReader:
                 piece[...] = buffer.reshape(piece.shape)
         if self.mask is not None:
             values[~self.mask[rows]] = 0  # Not a product, because padding may hold NaN.
+        self.array.require_present(values, partial(self._in_table, rows.start, cols.start))
         return values
+
+    def _in_table(self, top: int, left: int, row: int, column: int) -> tuple[int, int]:
+        if not self.batching.reading.transpose:
+            return top + row, left + column
+        matrix, within = divmod(top + row, self.batching.row_shape[-1])
+        return matrix * self._stored_cols + left + column, within
 
     def read_block(self, backend: Backend, block: Block) -> NDArray[Any]:
         everything = slice(0, self.batching.cols)

@@ -28,6 +28,7 @@ class Task(NamedTuple):
     targets: tuple[Target, ...] = ()
     force: bool = False
     partner: str | None = None
+    may_be_retry: bool = False  # Of an attempt that died after it had published.
 
 
 class TaskResult(NamedTuple):
@@ -73,10 +74,11 @@ class Operation(ABC, Generic[Figures]):
     """It has to pickle, for Dask."""
 
     reading: Reading
+    primary = ""  # The name of the field that .npy and .ark hold.
 
     def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:
         """By default, each array by itself."""
-        for array in inputs.matrices(address):
+        for array in inputs.arrays(address):
             yield Subject([array], [Batching.of(array, self.reading)], inputs.mask, array.name)
 
     @abstractmethod

@@ -52,12 +52,11 @@ CACHE_FRIENDLY_BYTES = 64 << 20
 
 
 class Panels(Enum):
-    """When an operation takes a matrix in panels, along its longer side."""
+    """Which matrices an operation can take in panels, along their longer side."""
 
     NEVER = auto()
-    IF_NEEDED = auto()
-    IF_FASTER = auto()
-    OF_ROWS = auto()  # As IF_FASTER, but a wide matrix stays whole.
+    ANY = auto()
+    OF_ROWS = auto()  # A wide matrix stays whole.
 
 
 class CostModel(NamedTuple):
@@ -68,9 +67,10 @@ class CostModel(NamedTuple):
     columns: int
     passes: int = 1  # Its arithmetic, as a multiple of the preconditioner's.
     decomposes: bool = False
-    panels: Panels = Panels.IF_FASTER
+    panels: Panels = Panels.ANY
     extra_bytes: int = 0  # For each minibatch.
     extra_flops: int = 0
+    is_single: bool = False
 
 
 class Plan(NamedTuple):
@@ -122,7 +122,8 @@ class Cost(NamedTuple):
                 line_bytes += per_value * n
         # A long matrix goes faster in panels, which stay in the caches and share the threads.
         is_long = lines > 32 * short and 8 * values > CACHE_FRIENDLY_BYTES
-        prefers_panels = is_long and arrays[0].seekable and model.panels is not Panels.IF_NEEDED
+        # Single precision has to be checked before anything is written, so it needs R whole.
+        prefers_panels = is_long and arrays[0].seekable and not model.is_single
         row_bytes = 8 * model.columns * N * len(batchings)
         sizes = lines, line_values, line_bytes, fixed_bytes, row_bytes
         return Cost(model, short, values, stored_bytes, flops, *sizes, prefers_panels)
@@ -136,6 +137,8 @@ def make_plan(
     `threads` is 0 if none may be started. `workers` is None for work too small to care.
     """
     memory = backend.usable_memory(limit)
+    workspace = cost.model.decomposes * backend.eigen_workspace_bytes
+    cost = cost._replace(fixed_bytes=cost.fixed_bytes + workspace)
     if cost.footprint > memory or (backend.is_host and cost.prefers_panels):
         return _in_panels(cost, threads, memory, backend, is_device_short=memory < limit)
     workers = threads if backend.is_host or not threads else GPU_READERS

@@ -2,8 +2,10 @@
 
 import json
 import os
+import stat
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from precond_cli.errors import InputError, error_context
@@ -51,6 +53,30 @@ def fingerprint(path: str) -> str:
         return f"{status.st_size}-{zlib.crc32(head + file.read()):08x}-{status.st_mtime_ns}"
 
 
+class FileStates(dict[str, tuple[int, ...] | None]):
+    """Files as they were before they were read. A pipe has no state."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self.add(paths)
+
+    def add(self, paths: Iterable[str]) -> None:
+        self.update({path: _state(path) for path in paths if path not in self})
+
+    def require_unchanged(self) -> None:
+        for path, state in self.items():
+            if state != _state(path):
+                hint = "wait for the program that writes it, and run this again"
+                raise InputError("the file changed while it was being read", where=path, hint=hint)
+
+
+def _state(path: str) -> tuple[int, ...] | None:
+    with suppress(OSError):
+        status = os.fstat(0) if path == "-" else os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
 class Sources:
     """Fingerprints, taken before the values are read. An input may move; a linked file may not."""
 
@@ -68,13 +94,17 @@ class Sources:
         return json.dumps([self._named, self._linked], sort_keys=True)
 
 
-def why_stale(output: str, sources: Sources, settings: Mapping[str, Scalar]) -> str | None:
+def why_stale(
+    output: str, needed_field: str, sources: Sources, settings: Mapping[str, Scalar]
+) -> str | None:
     """None if this existing output is whole, and is what this job would write."""
     try:
-        record = read_settings(output) or {}
+        record = read_settings(output, needed_field=needed_field) or {}
         _, linked = json.loads(str(record["sources"]))
-    except (InputError, KeyError, TypeError, ValueError):
-        return "it is damaged, or not a result of precond"
+    except InputError as error:
+        return error.cause
+    except (KeyError, TypeError, ValueError):
+        return "it is not a result of precond"
     for name in {**settings, **record}:
         # The sources cover the mask.
         if name not in (*STAMP, "sources", "mask") and settings.get(name) != record.get(name):

@@ -1,15 +1,16 @@
 """One task of any operation: from its inputs, block by block, to its outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 from precond_cli.errors import PrecondError, error_context
 from precond_cli.formats.base import Output
+from precond_cli.formats.inputs import files_named
 from precond_cli.formats.outputs import open_output
-from precond_cli.formats.storage.targets import check_target
-from precond_cli.jobs.runner.engine import Engine, WorkItem, in_order
+from precond_cli.formats.storage.atomic import Drafts
+from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem, in_order
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.operation import (
@@ -21,8 +22,8 @@ from precond_cli.jobs.runner.operation import (
     TaskResult,
     WritePanel,
 )
-from precond_cli.jobs.runner.provenance import Sources
-from precond_cli.jobs.runner.writer import Target, Writer
+from precond_cli.jobs.runner.provenance import FileStates, Sources
+from precond_cli.jobs.runner.writer import Groups, Target, Writer
 
 
 def run_and_report(
@@ -41,22 +42,27 @@ def run_and_report(
 def run(
     operation: Operation[Any], task: Task, mask: Mask | None, engine: Engine, emit: Emit
 ) -> None:
-    """The outputs appear only if all goes well."""
-    with ExitStack() as drafts:
+    """The outputs appear only if all goes well, and nothing that was read has changed."""
+    states = FileStates()
+    states.update(mask.states if mask else {})
+    states.add(files_named(*task.inputs, task.partner))
+    drafts = Drafts(force=task.force, may_be_retry=task.may_be_retry)
+    with drafts, ExitStack() as writers:
         outputs = {
-            target: drafts.enter_context(open_output(target.path, target.format, force=task.force))
+            target: writers.enter_context(open_output(target.path, target.format, drafts))
             for target in task.targets
         }
         containers = [output for output in outputs.values() if output.is_container]
         others = task.partner, mask.address if mask else None
         sources = Sources(task.inputs, *others) if containers else None
 
-        def on_links(files: tuple[str, ...]) -> None:
-            for target in task.targets:
-                check_target(target.path, force=True, inputs=files)
+        def on_links(files: Sequence[str]) -> None:
+            states.add(files)
             if sources:
                 sources.add_linked(files)
 
+        on_links(mask.array.files[1:] if mask else ())
+        groups = Groups(task.inputs, share_a_sequence=not containers)
         for address in task.inputs:
             with ExitStack() as cleanup:
                 inputs = Inputs(mask, cleanup, emit, on_links)
@@ -65,7 +71,8 @@ def run(
                     for subject in operation.subjects(address, task.partner, inputs)
                     for item in engine.items(subject, operation.cost(subject))
                 )
-                _compute_and_write(operation, items, engine, outputs, emit)
+                _compute_and_write(operation, items, engine, outputs, groups.of_next_input(), emit)
+        states.require_unchanged()
         for output in containers:
             output.record_settings({**operation.record(), "sources": str(sources)})
 
@@ -75,6 +82,7 @@ def _compute_and_write(
     items: Iterator[WorkItem],
     engine: Engine,
     outputs: dict[Target, Output],
+    group_of: Callable[[Subject], str | None],
     emit: Emit,
 ) -> None:
     """Worker threads read and compute, while this one writes and reports, in order."""
@@ -90,7 +98,8 @@ def _compute_and_write(
         for item, result in results:
             subject, block = item.subject, item.block
             if block.first == 0:
-                writer = Writer(outputs, operation.fields(subject), item)
+                fields, group = operation.fields(subject), group_of(subject)
+                writer = Writer(outputs, fields, operation.primary, group, item)
             result = result or compute(item, writer.panels_of(item))
             assert result
             computed, device = result

@@ -1,17 +1,19 @@
 """Where the fields of one subject go, block by block."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from precond_cli.errors import error_context
-from precond_cli.formats.base import ArraySink, Output
+from precond_cli.formats.base import UNNAMED, ArraySink, Output, stem_of
+from precond_cli.formats.inputs import files_named
 from precond_cli.formats.storage.runs import write_run
-from precond_cli.jobs.runner.engine import WorkItem
+from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.minibatches import Batching, write_rows
 
 
@@ -34,7 +36,6 @@ class Field(NamedTuple):
     per: Per
     dtype: DTypeLike = np.float64
     entry_shape: tuple[int, ...] = ()  # Only for a field per matrix.
-    is_primary: bool = False  # The one field that .npy and .ark hold.
 
     def shape(self, batching: Batching) -> tuple[int, ...]:
         if self.per is Per.MATRIX:
@@ -42,8 +43,42 @@ class Field(NamedTuple):
         return batching.row_shape if self.per is Per.ROW else batching.result_shape
 
 
+class Groups:
+    """The names that results go under. Inputs that share an archive get distinct keys."""
+
+    def __init__(self, addresses: Sequence[str], *, share_a_sequence: bool) -> None:
+        self._are_shared = share_a_sequence and len(addresses) > 1
+        self._from_many_files = len(set(files_named(*addresses))) > 1
+        self._used: set[str] = set()
+
+    def of_next_input(self) -> Callable[[Subject], str | None]:
+        """A key that an input repeats stays repeated."""
+        given: dict[str | None, str] = {}
+
+        def group_of(subject: Subject) -> str | None:
+            if not self._are_shared:
+                return subject.name
+            if (name := subject.name) not in given:
+                stem = stem_of(subject.arrays[0].path)
+                longer = f"{stem}/{name.lstrip('/')}" if name else stem
+                plain = name or (stem if self._from_many_files else UNNAMED)
+                keys = chain([plain, longer], (f"{longer}#{n}" for n in count(2)))
+                given[name] = next(key for key in keys if key.strip("/") not in self._used)
+                self._used.add(given[name].strip("/"))
+            return given[name]
+
+        return group_of
+
+
 class Writer:
-    def __init__(self, outputs: dict[Target, Output], fields: list[Field], first: WorkItem) -> None:
+    def __init__(
+        self,
+        outputs: dict[Target, Output],
+        fields: list[Field],
+        primary: str,
+        group: str | None,
+        first: WorkItem,
+    ) -> None:
         self._batching = batching = first.batching
         # Only whole rows can be written in order, and a failed GPU makes the CPU start again.
         by_rows = batching.batch > batching.cols and not batching.reading.transpose
@@ -52,17 +87,17 @@ class Writer:
         self._sinks: list[tuple[Field, tuple[int, ...], ArraySink]] = []
         for target, output in outputs.items():
             for field in fields:
-                if target.holds_primary if field.is_primary else output.is_container:
+                is_primary = field.name == primary
+                if target.holds_primary if is_primary else output.is_container:
                     shape, dtype = field.shape(batching), np.dtype(field.dtype)
-                    in_order = field.is_primary and (field.per is not Per.VALUE or rows_in_order)
-                    group = first.subject.name
+                    in_order = is_primary and (field.per is not Per.VALUE or rows_in_order)
                     sink = output.create(group, field.name, shape, dtype, in_order=in_order)
                     self._sinks.append((field, shape, sink))
 
     def panels_of(self, item: WorkItem) -> Callable[[NDArray[Any], int, int], None]:
         def write_panel(values: NDArray[Any], row: int, column: int) -> None:
             for field, _, sink in self._sinks:
-                if field.is_primary:
+                if field.per is Per.VALUE:
                     write_rows(sink, self._batching, values, item.block.start + row, column)
 
         return write_panel

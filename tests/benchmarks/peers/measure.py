@@ -6,6 +6,7 @@ import sys
 import time
 
 start = time.perf_counter()
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, close_fds=False, check=True)
+done = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, close_fds=False, check=False)
 peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 print(time.perf_counter() - start, peak * (1 if sys.platform == "darwin" else 1024) / 1e6)
+sys.exit(done.returncode)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from cupy import _device, cuda
-from cupy._arrays import ndarray, on_device
+from cupy._arrays import aligned, ndarray, on_device
 from cupy._twins import RawModule
 
 __all__ = ["RawModule", "cuda", "ndarray"]
@@ -41,11 +41,9 @@ get_default_memory_pool = cuda.MemoryPool
 
 
 def empty(shape, dtype=float):
-    """Aligned as device memory is, and full of NaN, so that a value never written shows."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.full(size + 256, 255, np.uint8)
+    memory = aligned(shape, dtype)
     _device.record(lambda: memory)  # A graph keeps its memory.
-    return ndarray(np.ndarray(shape, dtype, memory, -memory.ctypes.data % 256))
+    return ndarray(memory)
 
 
 def asarray(values):

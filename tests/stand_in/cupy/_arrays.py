@@ -20,6 +20,19 @@ def _unwrapped(value):
     return value
 
 
+def aligned(shape, dtype, strides=None):
+    """As device memory is. It is full of NaN, so that a value never written shows."""
+    memory = np.full(int(np.prod(shape)) * np.dtype(dtype).itemsize + 256, 255, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 256, strides)
+
+
+def _flushed(value):
+    """CuPy compiles with -ftz=true, so its kernels take a subnormal float for zero."""
+    if isinstance(value, np.ndarray) and value.dtype == np.float32:
+        return np.where(abs(value) < np.finfo(np.float32).tiny, 0, value)
+    return value
+
+
 def on_device(function, *, in_place=False, recordable=True):
     """A NumPy function as a kernel. A recorded graph runs it again, into the same memory."""
 
@@ -35,10 +48,14 @@ def on_device(function, *, in_place=False, recordable=True):
         _device.finish_uploads()
         with np.errstate(all="ignore"):
             result = function(*raw, **named)
+            if getattr(result, "dtype", None) == np.float64:
+                result = function(*map(_flushed, raw), **named)
         if isinstance(result, tuple):
             return tuple(map(ndarray, result))
         result = np.asarray(result)  # A reduction gives a 0-d array, never a scalar.
         if not any(isinstance(a, np.ndarray) and np.may_share_memory(a, result) for a in raw):
+            values, result = result, aligned(result.shape, result.dtype, result.copy("K").strides)
+            result[...] = values
             _device.record(lambda: np.copyto(result, function(*raw, **named)))
         return ndarray(result)
 
@@ -121,7 +138,19 @@ for _name in ("shape", "dtype", "itemsize", "ndim", "size", "strides", "flags", 
 for _name in ("T", "mT"):
     setattr(ndarray, _name, property(on_device(operator.attrgetter(_name))))
 for _name in (
-    *("all", "any", "argmax", "argmin", "astype", "copy", "cumsum", "diagonal", "max", "mean"),
+    *(
+        "all",
+        "any",
+        "argmax",
+        "argmin",
+        "astype",
+        "clip",
+        "copy",
+        "cumsum",
+        "diagonal",
+        "max",
+        "mean",
+    ),
     *("min", "ravel", "reshape", "sum", "trace", "transpose"),
 ):
     setattr(ndarray, _name, on_device(getattr(np.ndarray, _name)))

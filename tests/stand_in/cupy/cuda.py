@@ -24,6 +24,8 @@ class Stream(nullcontext):
 
 
 class Device(nullcontext):
+    compute_capability = "90"
+
     @property
     def attributes(self):
         return {"MultiProcessorCount": 132, "SingleToDoublePrecisionPerfRatio": 2}

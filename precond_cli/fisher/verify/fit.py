@@ -1,0 +1,104 @@
+"""Which α comes nearest to a given P, at any scale. One eigendecomposition serves every trial."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from precond_cli.backends.base import Array
+from precond_cli.fisher.core import trace
+from precond_cli.fisher.inverse import spectrum
+from precond_cli.fisher.method import TRACE_FLOOR
+from precond_cli.fisher.stack import Stack
+
+ROWS_SAMPLED = 64
+_STEPS = 12
+_NUDGE = 1e-3
+
+
+class Variant(NamedTuple):
+    """A formula that a program may have used. It may count N rows where there are N − 1 others."""
+
+    with_beta: bool = True
+    per_row_lambda: bool = False
+    n_in_G: bool = False
+    n_in_beta: bool = False
+
+
+class Fit(NamedTuple):
+    alpha: float
+    errors: Array  # Of the sampled rows.
+
+
+class Sample:
+    """Some rows of R and P, on the host, in the eigenbasis of RᵀR. It only rules causes out."""
+
+    _V: Array  # These rows of a wide R's eigenvectors, or None.
+
+    def __init__(self, R: Stack, P: Array, squares: Array) -> None:
+        to_host, X, K = R.backend.to_host, R.whole.X[0], R.gram()
+        (e,), (V,) = spectrum(R, K, trace(K))
+        squares = to_host(squares)
+        real = np.flatnonzero(squares > 1e-250)
+        self.rows = real[np.linspace(0, len(real) - 1, min(ROWS_SAMPLED, len(real))).astype(int)]
+        (self._N, self._D), self._e = X.shape, to_host(e)
+        self._trace, self._squares = squares.sum(), squares[self.rows, None]
+        if R.is_wide:  # The basis is VᵀR/√e, as far as it stands out from rounding.
+            lengths = np.sqrt(self._e) * (self._e > 1e-13 * self._e[-1])
+            self._V = to_host(V[self.rows])
+            self._r = self._V * lengths
+            self._p = to_host(P[self.rows] @ X.T @ V) / np.where(lengths, lengths, np.inf)
+        else:
+            self._V, self._r, self._p = None, to_host(X[self.rows] @ V), to_host(P[self.rows] @ V)
+
+    def condition_at(self, mu: float) -> float:
+        return float((self._e[-1] + mu) / (self._e[0] + mu))
+
+    def predict(self, alpha: float, variant: Variant) -> Array:
+        N, D = self._N, self._D
+        if variant.per_row_lambda:
+            lam = alpha * np.maximum(self._trace - self._squares, TRACE_FLOOR) / ((N - 1) * D)
+        else:
+            lam = alpha * max(self._trace, TRACE_FLOOR) / (N * D)
+        count = N - (not variant.n_in_G)
+        gains = 1 / (self._e + count * lam)
+        if self._V is None:
+            slack = 1 - np.vecdot(self._r, self._r * gains)[:, None]
+        else:
+            slack = count * lam * np.vecdot(self._V, self._V * gains)[:, None]
+        beta = beta_of(slack, N, variant) if variant.with_beta else 1
+        return count * beta * gains * self._r
+
+    def errors(self, alpha: float, variant: Variant) -> Array:
+        """Of P against the prediction, at the best scale."""
+        here, p = self._weighted(self.predict(alpha, variant))
+        return np.linalg.norm(p / _share(p, here) - here, axis=1)
+
+    def fit(self, variant: Variant, given_alpha: float) -> Fit:
+        """Gauss–Newton in log α, on the rows' relative errors, which rounding hardly biases."""
+        trials = [given_alpha, *10.0 ** np.arange(-8, 9)]
+        misfits = [np.nan_to_num(self.errors(a, variant).mean(), nan=np.inf) for a in trials]
+        alpha = float(trials[int(np.argmin(misfits))])
+        for _ in range(_STEPS):
+            here, near = (self.predict(a, variant) for a in (alpha, alpha * (1 + _NUDGE)))
+            here, p, slope = self._weighted(here, (near - here) / np.log1p(_NUDGE))
+            slope -= here * _share(slope, here)  # That part would only change the scale.
+            change = _share(p, slope) / _share(p, here)
+            if not abs(change) > 1e-8:
+                break
+            alpha *= float(np.exp(np.clip(change, -1, 1)))
+        return Fit(alpha, self.errors(alpha, variant))
+
+    def _weighted(self, prediction: Array, *others: Array) -> list[Array]:
+        sizes = np.linalg.norm(prediction, axis=1, keepdims=True)
+        return [rows / np.where(sizes, sizes, np.inf) for rows in (prediction, self._p, *others)]
+
+
+def _share(A: Array, B: Array) -> Array:
+    """The multiple of B that is nearest to A."""
+    return (A * B).sum() / (B * B).sum()
+
+
+def beta_of(slack: Array, N: int, variant: Variant) -> Array:
+    """β = m/(m − γ), where γ = c h and the slack is 1 − h. Both c and m should be N − 1."""
+    c, m = N - (not variant.n_in_G), N - (not variant.n_in_beta)
+    return m / (m - c + c * slack)

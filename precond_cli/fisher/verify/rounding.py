@@ -1,0 +1,80 @@
+"""What other programs' rounding does to P."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from precond_cli.backends.base import Array, Backend
+from precond_cli.fisher.method import Method
+from precond_cli.fisher.panels import prepare
+from precond_cli.fisher.refine import dots, norms
+from precond_cli.fisher.stack import Stack
+from precond_cli.fisher.verify.comparison import Tolerance
+
+TRIALS = 3
+CHEAP_SIDE = 800  # A float32 inverse of this size takes a few hundredths of a second.
+
+
+def narrow_type(backend: Backend, P: Array, tolerance: Tolerance) -> tuple[str, Tolerance] | None:
+    """A 16-bit type that holds every value of a wider P exactly, and the tolerance for it."""
+    if tolerance.rounding > 2.0**-12:
+        return None
+    P = backend.to_host(P)
+    for part in (P[:1], P):  # One row nearly always settles it.
+        single = part.astype(np.float32)
+        is_bfloat16 = (single == part).all() and not (single.view(np.uint32) & 0xFFFF).any()
+        if not (is_bfloat16 or (part.astype(np.float16) == part).all()):
+            return None
+    name, rounding, step = ("bfloat16", -8, -133) if is_bfloat16 else ("float16", -11, -24)
+    return name, replace(tolerance, rtol=None, rounding=2.0**rounding, step=2.0**step)
+
+
+def float32_results(R: Stack, lam: float) -> Iterator[Array]:
+    """The textbook formula in float32, on each side that programs usually invert."""
+    _, N, D = R.shape
+    randoms = [np.random.default_rng(seed) for seed in range(TRIALS)]
+    yield from (_formula(R, lam, R.is_wide, random) for random in randoms)
+    if not R.is_wide:
+        return
+    if max(CHEAP_SIDE, 2 * N) >= D and R.spare_bytes // 2 >= 32 * D * D:
+        yield from (_formula(R, lam, False, random) for random in randoms)
+    else:
+        yield from _modelled_on_long_side(R, lam, randoms)
+
+
+def _formula(R: Stack, lam: float, by_rows: bool, random: np.random.Generator) -> Array:
+    xp, (_, N, D) = R.backend.xp, R.shape
+    # Shuffling changes the order of the sums, and so draws other roundings.
+    rows, cols = xp.asarray(random.permutation(N))[:, None], xp.asarray(random.permutation(D))
+    X = R.whole.X[0][rows, cols].astype(np.float32)
+    K = X @ X.T if by_rows else X.T @ X
+    P = xp.full((N, D), np.nan)
+    with suppress(np.linalg.LinAlgError):
+        S = xp.linalg.inv(np.float32(lam) * xp.eye(len(K), dtype=np.float32) + K / (N - 1))
+        P[rows, cols] = _times_beta(X, S @ X if by_rows else X @ S)
+    return P
+
+
+def _modelled_on_long_side(
+    R: Stack, lam: float, randoms: list[np.random.Generator]
+) -> Iterator[Array]:
+    """A D×D inverse would cost far more than verifying does, so its errors are drawn instead.
+
+    Outside the rows' span G⁻¹ is 1/λ. So the roundings of G's entries, ε d_i d_j with d² its
+    diagonal, and those of the product with r, each reach q divided by λ.
+    """
+    X, (_, N, D) = R.whole.X[0], R.shape
+    (Q,), weights = prepare(R, Method(lam=lam)).panel_of_P(R.whole, np.float64)
+    Q /= weights.beta[0, :, None]
+    d = (lam + (X * X).sum(axis=0) / (N - 1)) ** 0.5
+    spread = 2.0**-24 / lam * (norms(Q * d)[:, None] * d + abs(X))
+    for random in randoms:
+        noise = R.backend.to_device(random.standard_normal((N, D), np.float32))
+        yield _times_beta(X, Q + spread * noise)
+
+
+def _times_beta(X: Array, Q: Array) -> Array:
+    gamma = dots(X, Q)
+    return Q * (1 + gamma / (len(X) - 1 - gamma))
