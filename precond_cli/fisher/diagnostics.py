@@ -10,7 +10,7 @@ from precond_cli.backends.base import Array
 from precond_cli.errors import Notice, NoticeKind, parameter
 from precond_cli.fisher.core import shift, trace
 from precond_cli.fisher.inverse import Inverse, Weights
-from precond_cli.fisher.method import TRACE_FLOOR, Method
+from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR, Method
 from precond_cli.fisher.stack import Stack
 
 ROWS_NAMED = 3
@@ -104,7 +104,8 @@ def _warnings(R: Stack, squares: NDArray[Any], method: Method) -> Iterator[tuple
         text = "a single row has no others to precondition it, so P is R"
         yield i, Notice(NoticeKind.ONE_ROW, text)
     for i in _where((rows > 1) & (t < TRACE_FLOOR) & (method.alpha is not None)):
-        text = f"trace(RᵀR) is {t[i]:.3g}, so λ is set from the floor {TRACE_FLOOR:g}"
+        size = f"under {NEGLIGIBLE_TRACE:g}" if 0 < t[i] < NEGLIGIBLE_TRACE else f"{t[i]:.3g}"
+        text = f"trace(RᵀR) is {size}, so λ is set from the floor {TRACE_FLOOR:g}"
         yield i, Notice(NoticeKind.TRACE_FLOOR, text)
     is_zero = squares == 0 if R.real is None else (squares == 0) & R.real
     zeros = is_zero.sum(axis=1)

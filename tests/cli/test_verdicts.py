@@ -98,6 +98,12 @@ def test_float32_rounding_is_recognised_however_long_the_rows(path):
     assert precond_cli.verify(X, float32_formula(X, 0.01), 0.01).explanation.cause == "rounding"
 
 
+def test_noise_well_above_float32s_is_not_called_rounding():
+    X = gaussian(128, 768)
+    noisy = precond_cli.precondition(X).P * (1 + 1e-3 * gaussian(128, 768, seed=1))
+    assert precond_cli.verify(X, noisy).explanation is None
+
+
 def test_a_summary_of_many_shapes_gives_none(precond):
     np.savez("R.npz", a=gaussian(9, 4), b=gaussian(5, 7))
     assert "columns" not in precond("verify", "R.npz").stdout

@@ -22,7 +22,8 @@ from precond_cli.fisher.verify.comparison import Tolerance
 from precond_cli.fisher.verify.fit import Sample, Variant, beta_of
 from precond_cli.fisher.verify.rounding import float32_results, narrow_type
 
-LIKE_FLOAT32 = 30  # Two float32 programs' errors on one matrix can differ by this factor.
+LIKE_FLOAT32 = 30  # Two float32 programs' errors on one row can differ by this factor,
+LIKE_FLOAT32_TYPICALLY = 8  # and their medians by this.
 _MISCOUNTS = {
     Variant(n_in_G=True, n_in_beta=True): "throughout",
     Variant(n_in_G=True): "in the smoothed matrix",
@@ -125,7 +126,9 @@ class _Diagnosis:
 
     def matches(self, expected: Array, tolerance: Tolerance | None = None) -> bool:
         tolerance = tolerance or self.tolerance
-        return bool(self._errors(self.P, expected, tolerance).max() <= tolerance.limit)
+        few = slice(None, None, -(-len(expected) // 8))  # These nearly always settle it.
+        errors = (self._errors(self.P[at], expected[at], tolerance) for at in (few, slice(None)))
+        return all(found.max() <= tolerance.limit for found in errors)
 
     def _errors(self, P: Array, expected: Array, tolerance: Tolerance) -> Array:
         largest = abs(expected).max(axis=1, keepdims=True).clip(1e-300, None)
@@ -146,8 +149,10 @@ class _Diagnosis:
             return P
         if self.trace < 1e-250:
             return self.X
-        P = P / abs(P).max()
-        return P * (self.trace / dots(P, P).sum()) ** 0.5
+        if not (squares := dots(P, P).sum()) > 1e-250:
+            P = P / abs(P).max()
+            squares = dots(P, P).sum()
+        return P * (self.trace / squares) ** 0.5
 
     def _lambda_of(self, method: Method) -> float:
         return method.lam or (method.alpha or 0) * self.lam_per_alpha
@@ -165,7 +170,9 @@ class _Diagnosis:
     def _multiple(self, method: Method, unscaled: Array) -> Iterator[Explanation]:
         method = replace(method, rescale=self.given.rescale)
         P = self._scaled(unscaled, method.rescale)
-        ratios = self.R.backend.to_host(dots(self.P, unit := directions(P)) / dots(P, unit))
+        few = slice(None, None, -(-len(P) // 256))
+        unit = directions(P[few])
+        ratios = self.R.backend.to_host(dots(self.P[few], unit) / dots(P[few], unit))
         ratios = ratios[np.isfinite(ratios)]
         scale = float(np.median(ratios)) if len(ratios) else 0
         if scale and self.matches(scale * P):
@@ -249,8 +256,9 @@ class _Diagnosis:
         ceiling = (LIKE_FLOAT32 * xp.maximum(worst, xp.median(worst))).clip(
             self.tolerance.limit, None
         )
-        floor = xp.median(ours, axis=1).min() / LIKE_FLOAT32
-        return bool((errors <= ceiling).all() and floor <= xp.median(errors))
+        typical, theirs = xp.median(ours, axis=1), xp.median(errors)
+        is_alike = typical.min() / LIKE_FLOAT32 <= theirs <= LIKE_FLOAT32_TYPICALLY * typical.max()
+        return bool((errors <= ceiling).all() and is_alike)
 
     def _rounding_message(self, method: Method, sample: Sample) -> str:
         condition = sample.condition_at((len(self.X) - 1) * self._lambda_of(method))
