@@ -5,6 +5,9 @@ CUDA_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format
 	| awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 GPU := $(CUDA_EXTRA)
 COMMA := ,
+# So that the first long job does not wait for the usual kernels to be compiled.
+COMPILE := PRECOND_KERNELS=compiled $(BIN)/precond precondition -q --device cpu \
+	sample_data/layers.h5 sample_data/whisper_tiny_enc2_fc1_inputs.npy
 
 .PHONY: install demo test test-gpu lint bench
 
@@ -36,9 +39,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-$(GPU): pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[plot$(if $(GPU),$(COMMA)$(GPU))]"
+	$(BIN)/pip install -q -e ".[fast,plot$(if $(GPU),$(COMMA)$(GPU))]"
+	$(COMPILE)
 	touch $@
 
 .venv/installed-dev-$(GPU): pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[dev$(if $(GPU),$(COMMA)$(GPU))]"
+	$(COMPILE)
 	touch $@ .venv/installed-$(GPU)

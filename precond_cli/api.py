@@ -2,25 +2,26 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from warnings import warn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.backends.allocation import allotted_threads
 from precond_cli.backends.base import Array, Backend, block_length
 from precond_cli.backends.choice import open_gpu
 from precond_cli.backends.cpu import CPU
-from precond_cli.backends.threads import ordered_map
+from precond_cli.backends.host import LOAD_SECONDS, cpu_for, seconds_saved
+from precond_cli.backends.threads import default_threads, free_threads, ordered_map
 from precond_cli.errors import InputError, NoticeKind, PrecondWarning, error_context, spelled
-from precond_cli.fisher.diagnostics import Notices, warnings_about
+from precond_cli.fisher.diagnostics import Diagnostics, Notices, warnings_about
 from precond_cli.fisher.masks import flags_for_rows, real_flags
 from precond_cli.fisher.method import Method
+from precond_cli.fisher.panels import stream
 from precond_cli.fisher.solve import solve
-from precond_cli.fisher.stack import Stack
+from precond_cli.fisher.stack import Stack, is_faster_in_panels, shortest_useful_panel
 
 if TYPE_CHECKING:
     from precond_cli.fisher.verify.explain import Explanation
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 GPU_BLOCK_BYTES = 2 << 30
+CALLS_OF_A_LOOP = 100
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
 
 
@@ -84,16 +86,19 @@ def precondition(
     """
     method = Method(alpha, lam, rescale, per_row_lambda, precision, eigs)
     backend, R = _adopt(R, "R")
+    backend = _faster_cpu(R.shape) if backend.is_host else backend
     dtype, leading = _result_dtype(R), R.shape[:-2]
     count, notices = math.prod(leading), []
+    out = np.empty((count, *R.shape[-2:]), dtype) if backend.is_host else None
     joined: list[Array] = []
 
     def work(stack: Stack, part: slice) -> tuple[list[Array], Notices]:
-        P, found = solve(stack, method, dtype, may_recur=True)
-        arrays = P, found.gamma, found.beta, found.lam, found.scale, found.eigenvalues
-        return [a for a in arrays if a is not None], warnings_about(
-            stack, found.row_squares, method
-        )
+        if out is None:
+            P, found = solve(stack, method, dtype, may_recur=True)
+        else:
+            P, found = None, _solve_on_host(stack, method, out[part])
+        arrays = [a for a in (P, *found[:4], found.eigenvalues) if a is not None]
+        return arrays, warnings_about(stack, found.row_squares, method)
 
     with backend.active():
         real = _real_rows(mask, R)
@@ -105,10 +110,26 @@ def precondition(
             joined = joined or [backend.xp.empty((count, *a.shape[1:]), a.dtype) for a in arrays]
             for whole, array in zip(joined, arrays, strict=True):
                 whole[part] = array
+        joined = joined if out is None else [out, *joined]
         P, gamma, beta, lams, scale, *rest = (a.reshape(leading + a.shape[1:])[()] for a in joined)
     _warn_caller(notices, leading)
     settings = {"method": method, "real": None if real is None else real.ravel()}
     return Preconditioned(P, gamma, beta, lams, scale, rest[0] if rest else None, settings)
+
+
+def _solve_on_host(R: Stack, method: Method, P: NDArray[Any]) -> Diagnostics:
+    short, long = sorted(R.shape[1:])
+    if not is_faster_in_panels(short, long):
+        return solve(R, method, P.dtype, P)[1]
+
+    def write(panel: NDArray[Any], row: int, column: int) -> None:
+        P[0, row : row + panel.shape[0], column : column + panel.shape[1]] = panel
+
+    length = max(block_length(R.backend.block_bytes, short), shortest_useful_panel(short))
+    threads = free_threads()
+    return stream(
+        replace(R, panel_length=length, workers=threads * (threads > 1)), method, P.dtype, write
+    )
 
 
 def verify(
@@ -142,13 +163,14 @@ def verify(
         settings = Method(alpha, lam, rescale or own.rescale, per_row_lambda or own.per_row_lambda)
         P = P.P
     backend, R = _adopt(R, "R")
+    backend = _faster_cpu(R.shape) if backend.is_host else backend
     dtype = _result_dtype(R)
     if P is not None:
         home, P = _adopt(P, "P")
         if P.shape != R.shape:
             raise InputError(f"P has shape {P.shape}, but R has shape {R.shape}")
         with backend.active():
-            P = backend.to_device(P if home is backend else home.to_host(P))
+            P = backend.to_device(P if home.name == backend.name else home.to_host(P))
             P = P.reshape(-1, *R.shape[-2:])
         dtype = P.dtype
     stored = element_of(dtype)
@@ -228,7 +250,17 @@ def _warn_caller(notices: Notices, leading: tuple[int, ...]) -> None:
         warn(warning, stacklevel=3)
 
 
-_threads = cache(allotted_threads)
+class _History:
+    """The calls so far, by which a program's later ones may get the compiled kernels."""
+
+    calls, saved = 0, 0.0
+
+
+def _faster_cpu(shape: tuple[int, ...]) -> Backend:
+    _History.calls += 1
+    _History.saved += math.prod(shape[:-2]) * seconds_saved(*shape[-2:]) / default_threads()
+    is_a_loop = _History.calls >= CALLS_OF_A_LOOP
+    return cpu_for(max(_History.saved, 2 * LOAD_SECONDS * is_a_loop))
 
 
 def _in_blocks(
@@ -248,8 +280,8 @@ def _in_blocks(
             locate = partial(_place, leading, part.start)
             return part, work(Stack.of(backend, values, real=flags, locate=locate), part)
 
-    is_shared = backend.is_host and len(parts) >= max(2, _threads())
-    return ordered_map(one, parts, _threads() if is_shared else 0)
+    is_shared = backend.is_host and len(parts) >= max(2, default_threads())
+    return ordered_map(one, parts, default_threads() if is_shared else 0)
 
 
 def _place(leading: tuple[int, ...], first: int, i: int, *within: int | None) -> str:

@@ -94,6 +94,7 @@ class NoticeKind(StrEnum):
     SKIPPED = "skipped"
     SETTINGS_REPLACED = "settings-replaced"
     DEVICE = "device"
+    SLOW = "slow"
 
 
 class Notice(NamedTuple):
@@ -116,6 +117,7 @@ EXTRAS = {
     "cuda12": "cupy-cuda12x[ctk]>=14.2,<15",
     "cuda13": "cupy-cuda13x[ctk]>=14.2,<15",
     "cluster": "distributed>=2025.1",
+    "fast": "numba>=0.61",
     "hdf5plugin": "hdf5plugin>=5",
     "plot": "matplotlib>=3.9",
 }

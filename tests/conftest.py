@@ -13,13 +13,14 @@ from hypothesis import settings
 
 from precond_cli.backends import choice
 from precond_cli.backends.choice import open_gpu
-from precond_cli.backends.cpu import CPU
+from precond_cli.backends.host import cpu_for
 from precond_cli.errors import ResourceError
 
 ROOT = Path(__file__).parents[1]
 STAND_IN = ROOT / "tests/stand_in"
 GPUS = [pytest.param("cuda", marks=pytest.mark.gpu), "stand-in"]
 
+os.environ["PRECOND_KERNELS"] = "numpy"  # Each test says which back end it wants.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
@@ -85,6 +86,8 @@ class Command:
 def precond(tmp_path, monkeypatch, request):
     """The command. The test runs in the same folder, so plain file names work."""
     monkeypatch.chdir(tmp_path)
+    if "compiled" not in request.node.name:  # The module's `device` may still be set up.
+        monkeypatch.setenv("PRECOND_KERNELS", "numpy")
     return Command(tmp_path, with_stand_in="stand-in" in request.node.name)
 
 
@@ -100,11 +103,20 @@ def stand_in_installed():
         yield
 
 
-@pytest.fixture(scope="module", params=["cpu", *GPUS])
+@contextmanager
+def kernels_compiled():
+    pytest.importorskip("numba")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PRECOND_KERNELS", "compiled")
+        yield
+
+
+@pytest.fixture(scope="module", params=["cpu", "compiled", *GPUS])
 def device(request):
     """The value of --device."""
-    with stand_in_installed() if request.param == "stand-in" else nullcontext():
-        yield "cpu" if request.param == "cpu" else "cuda"
+    installed = {"stand-in": stand_in_installed, "compiled": kernels_compiled}
+    with installed.get(request.param, nullcontext)():
+        yield "cpu" if request.param in ("cpu", "compiled") else "cuda"
 
 
 @pytest.fixture(params=GPUS)
@@ -122,7 +134,7 @@ def stand_in():
 
 @pytest.fixture(scope="module")
 def backend(device):
-    return CPU if device == "cpu" else open_gpu(0)
+    return cpu_for(0) if device == "cpu" else open_gpu(0)
 
 
 def pytest_addoption(parser):

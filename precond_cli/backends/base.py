@@ -7,6 +7,7 @@ are written here over finer ones, and a back end may replace them in order to fu
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from enum import Enum, auto
 from typing import Any, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
@@ -16,13 +17,24 @@ T = TypeVar("T")
 
 
 def diagonal(A: Array) -> Array:
-    """A writable view of the diagonals of a stack in C order."""
+    """A view of a stack's diagonals. It can be written to if the stack is in C order."""
+    if not A.flags.c_contiguous:
+        return A.diagonal(0, 1, 2)
     return A.reshape(len(A), -1)[:, :: A.shape[-1] + 1]
 
 
 def block_length(block_bytes: int, values: int) -> int:
     """How many matrices of this many values fill a block, counted in float64."""
     return max(1, block_bytes // (8 * values))
+
+
+class Triangular(Enum):
+    """Which operand of a product is triangular, and in which way."""
+
+    LOWER_LEFT = auto()
+    LOWER_RIGHT = auto()
+    UPPER_RIGHT = auto()
+    BOTH = auto()  # WᵀW, for a lower triangular W.
 
 
 class Operand:
@@ -56,7 +68,13 @@ class Backend(ABC):
         diagonal(K)[...] += mu
         W = self.zeros(K.shape, K.dtype)
         self._inverse_factor(K, W)
-        return self.matmul(W.mT, W, out=K), W
+        return self.matmul_of(Triangular.BOTH, W.mT, W, out=K), W
+
+    def matmul_of(
+        self, which: Triangular, a: Array, b: Array, out: Array = None, *, sign: int = 1
+    ) -> Array:
+        """`matmul`, for a back end that can skip the zeros of a triangular operand."""
+        return self.matmul(a, b, out, sign=sign)
 
     def _inverse_factor(self, A: Array, W: Array) -> None:
         """Fill zeroed W with inv(cholesky(A)). Reads A's lower triangle and destroys it."""
@@ -68,10 +86,16 @@ class Backend(ABC):
         a, b = slice(0, half), slice(half, n)
         W_aa, A_bb, W_bb = W[:, a, a], A[:, b, b], W[:, b, b]
         self._inverse_factor(A[:, a, a], W_aa)
-        L = self.matmul(A[:, b, a], W_aa.mT)
+        L = self.matmul_of(Triangular.UPPER_RIGHT, A[:, b, a], W_aa.mT)
         self.matmul(L, L.mT, out=A_bb, sign=-1, add=True)
         self._inverse_factor(A_bb, W_bb)
-        self.matmul(W_bb, self.matmul(L, W_aa), out=W[:, b, a], sign=-1)
+        LW = self.matmul_of(Triangular.LOWER_RIGHT, L, W_aa)
+        self.matmul_of(Triangular.LOWER_LEFT, W_bb, LW, out=W[:, b, a], sign=-1)
+
+    def weighted_squares(self, S: Array, weights: Array) -> Array:
+        """Σ_j S_ij² weights_j, in float64."""
+        weighted = S * self.xp.sqrt(weights)[:, None]
+        return self.row_dots(weighted, weighted)[0]
 
     def apply(self, S: Array, R: Operand, *, with_sums: bool = True) -> tuple[Array, Array]:
         """Y = S R if R is wide, else R S, and `row_dots(R, Y)` or None."""
@@ -79,8 +103,8 @@ class Backend(ABC):
         return Y, self.row_dots(R.X, Y) if with_sums else None
 
     @abstractmethod
-    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike) -> Array:
-        """Each row of Y times its factor, rounded once to `dtype`."""
+    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike, out: Array = None) -> Array:
+        """Each row of Y times its factor, rounded once to `dtype`. Only the host takes `out`."""
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:

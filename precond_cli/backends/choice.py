@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from precond_cli.backends.base import Backend, T
 from precond_cli.backends.cpu import CPU
+from precond_cli.backends.host import SPEED_UP, has_kernels
 from precond_cli.errors import GpuError, InputError, Notice, NoticeKind, Notify, install_hint
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 # Fitted to whole commands on an H100 with 16 cores.
 GPU_START_SECONDS = 0.6
 GPU_CALL_SECONDS = 0.002  # The launches and transfers of one block, however small.
-CPU_FLOPS_PER_THREAD = 2e10
+CPU_FLOPS_PER_THREAD = 2e10  # With NumPy alone.
 FILE_BYTES_PER_SECOND = 6e9
 TRANSFER_BYTES_PER_SECOND = 2e10  # To or from a GPU, over PCIe 4.
 SINGLE_SPEED_UP = 1.7  # On the CPU.
@@ -34,14 +35,19 @@ class Devices:
         match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", request)
         if not match:
             raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {request!r}")
-        self._cpu_flops = CPU_FLOPS_PER_THREAD * threads
+        self._cpu_flops = CPU_FLOPS_PER_THREAD * threads * (SPEED_UP if has_kernels() else 1)
         self._notify = notify
         self._required = open_gpu(int(match[1] or 0)) if request.startswith("cuda") else None
         self._may_choose_gpu = request == "auto"
         self._seconds_so_far = 0.0
 
     def pick(
-        self, flops: float, stored_bytes: int = 0, *, times: float = 1, is_single: bool = False
+        self,
+        flops: float,
+        stored_bytes: int = 0,
+        *,
+        times: float = 1,
+        is_single: bool = False,
     ) -> Backend:
         """The device for work of this size, in a run that seems to hold it so many times."""
         if self._required:

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from precond_cli.backends.base import Array, Backend
+from precond_cli.backends.base import Array, Backend, Triangular
 from precond_cli.backends.scratch import Scratch
+
+BAND = 256  # A narrower one would skip more zeros, in slower products.
 
 
 class Cpu(Backend):
@@ -56,6 +58,26 @@ class Cpu(Backend):
             out = self.empty((*a.shape[:2], b.shape[2]), a.dtype)
         return np.matmul(a if sign > 0 else -a, b, out=out)
 
+    def matmul_of(
+        self, which: Triangular, a: Array, b: Array, out: Array = None, *, sign: int = 1
+    ) -> Array:
+        if (n := a.shape[2]) <= 2 * BAND:
+            return self.matmul(a, b, out, sign=sign)
+        out = self.empty((*a.shape[:2], b.shape[2]), a.dtype) if out is None else out
+        for start in range(0, n, BAND):
+            band, before, after = slice(start, start + BAND), slice(start + BAND), slice(start, n)
+            match which:
+                case Triangular.LOWER_LEFT:
+                    self.matmul(a[:, band, before], b[:, before], out[:, band], sign=sign)
+                case Triangular.LOWER_RIGHT:
+                    self.matmul(a[..., after], b[:, after, band], out[..., band], sign=sign)
+                case Triangular.UPPER_RIGHT:
+                    self.matmul(a[..., before], b[:, before, band], out[..., band], sign=sign)
+                case Triangular.BOTH:
+                    self.matmul(a[:, band, after], b[:, after, before], out[:, band, before])
+                    out[:, :start, band] = out[:, band, :start].mT
+        return out
+
     def times_own_transpose(self, X: Array) -> Array:
         return self.matmul(X, X.mT)  # NumPy calls syrk when both operands are the same memory.
 
@@ -73,8 +95,9 @@ class Cpu(Backend):
     def row_dots(self, R: Array, Y: Array) -> Array:
         return np.array([np.vecdot(R, R), np.vecdot(R, Y), np.vecdot(Y, Y)], np.float64)
 
-    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike) -> Array:
-        return np.multiply(Y, factor.astype(Y.dtype)[..., None], out=np.empty(Y.shape, dtype))
+    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike, out: Array = None) -> Array:
+        P = np.empty(Y.shape, dtype) if out is None else out
+        return np.multiply(Y, factor.astype(Y.dtype)[..., None], out=P)
 
 
 CPU = Cpu()

@@ -1,10 +1,12 @@
 """Work spread over threads, with results in order and a bound on what is in flight."""
 
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeVar
+
+from precond_cli.backends.allocation import allotted_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -12,6 +14,7 @@ Result = TypeVar("Result")
 # Beyond one per worker: an item being fetched, one waiting, and one being consumed.
 EXTRA_IN_FLIGHT = 3
 
+default_threads = cache(allotted_threads)
 _changing_limits = threading.Lock()
 _limits: list[int] = []
 _originals: list[Any] = []
@@ -45,8 +48,20 @@ def blas_threads(count: int) -> Iterator[None]:
                 _originals.pop().restore_original_limits()
 
 
+def free_threads() -> int:
+    """As many as BLAS would have: one within an `ordered_map`."""
+    return min(_limits or [default_threads()])
+
+
+def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """Like `map`, on the free threads, for work that makes no use of BLAS."""
+    if len(items) < 2 or (threads := free_threads()) < 2:
+        return map(work, items)
+    return ordered_map(work, items, threads, uses_blas=False)
+
+
 def ordered_map(
-    work: Callable[[Item], Result], items: Iterable[Item], workers: int
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int, *, uses_blas: bool = True
 ) -> Generator[Result, None, None]:
     """Like `map`, on `workers` threads with one BLAS thread each, or in this thread if 0.
 
@@ -70,7 +85,7 @@ def ordered_map(
         except BaseException as error:
             pending.put(error)
 
-    with blas_threads(1):
+    with blas_threads(1) if uses_blas else nullcontext():
         threading.Thread(target=feed, daemon=True).start()
         try:
             while (head := pending.get()) is not None:

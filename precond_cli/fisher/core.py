@@ -43,9 +43,11 @@ def rescaling(S: Inverse, squares_of_U: Array) -> Array:
     return sqrt(S.trace) / (sqrt(squares_of_U) * (S.R.N - 1))
 
 
-def finish(R: Stack, Y: Array, weights: Weights, scale: Array, dtype: DTypeLike) -> Array:
+def finish(
+    R: Stack, Y: Array, weights: Weights, scale: Array, dtype: DTypeLike, out: Array = None
+) -> Array:
     """p_n = scale · (N−1) β_n y_n, rounded once to `dtype`."""
-    return R.backend.scale_rows(Y, weights.beta * (scale * (R.N - 1)), dtype)
+    return R.backend.scale_rows(Y, weights.beta * (scale * (R.N - 1)), dtype, out)
 
 
 def trace(K: Array) -> Array:

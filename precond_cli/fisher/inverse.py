@@ -1,7 +1,7 @@
 """S = (μI + K)⁻¹ for a stack, and how far the rows computed through it can be trusted."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,10 @@ class Weights(NamedTuple):
     def of(self, rows: slice) -> "Weights":
         return Weights(*(values[:, rows] for values in self))
 
+    def put(self, rows: slice, part: "Weights") -> None:
+        for values, new in zip(self, part, strict=True):
+            values[:, rows] = new
+
     def squares_of_U(self) -> Array:
         return self.beta * (self.beta * self.yy)
 
@@ -33,6 +37,7 @@ class Inverse(ABC):
 
     def __init__(self, R: Stack, trace: Array, mu: Array) -> None:
         self.R, self.trace, self.mu = R, trace, mu
+        self.whitened: dict[int, Any] = {}  # What `refine.py` has made of the latest matrix.
         self.rounding = 2.0**-53 if R.dtype is np.float64 else 2.0**-24
 
     def mu_of(self, rows: slice | Rows) -> Array:
@@ -49,6 +54,10 @@ class Inverse(ABC):
     @abstractmethod
     def solve(self, i: int, rows: Rows, V: Array) -> Array:
         """Each row of V times the S of that row of matrix i, through factors, which lose less."""
+
+    @abstractmethod
+    def factor(self, i: int) -> Array:
+        """A W for which WᵀW is about the S of a tall matrix i."""
 
     @abstractmethod
     def condition(self, i: int, rows: Rows) -> Array:
@@ -71,8 +80,7 @@ class CholeskyInverse(Inverse):
     def _reach(self) -> Array:
         """‖S_n ∘ d‖² for each row of S. With d² = diag(K), rounding moves K_ij by ε d_i d_j."""
         if self._known_reach is None:
-            weighted = self.S * self.R.backend.xp.sqrt(self._squares)[:, None]
-            self._known_reach = self.R.backend.row_dots(weighted, weighted)[0]
+            self._known_reach = self.R.backend.weighted_squares(self.S, self._squares)
         return self._known_reach
 
     def error(self, rows: slice, weights: Weights) -> Array:
@@ -94,6 +102,9 @@ class CholeskyInverse(Inverse):
 
     def solve(self, i: int, rows: Rows, V: Array) -> Array:
         return (V @ self._W[i].T) @ self._W[i]
+
+    def factor(self, i: int) -> Array:
+        return self._W[i]
 
     def condition(self, i: int, rows: Rows) -> Array:
         return ((self._squares[i] + self.mu[i]) * self.S[i].diagonal()).sum()
@@ -141,6 +152,9 @@ class SpectralInverse(Inverse):
 
     def solve(self, i: int, rows: Rows, V: Array) -> Array:
         return (V @ self._V[i] / (self._e[i] + self.mu_of(rows)[i][:, None])) @ self._V[i].T
+
+    def factor(self, i: int) -> Array:
+        return (self._V[i] / (self._e[i] + self.mu[i].max()) ** 0.5).T
 
     def condition(self, i: int, rows: Rows) -> Array:
         return self._e[i, -1] / (self._e[i, 0] + self.mu_of(rows)[i])

@@ -16,6 +16,14 @@ from precond_cli.fisher.stack import Panel, Rows
 # margins cover what the estimate misses.
 DOUBT_IN_DOUBLE = 1e-8
 DOUBT_IN_SINGLE = 2e-5
+# For t, and in single precision for μ too. Within these no square overflows and P fits float32.
+ROUTINE_RANGE = 1e-18, 1e40
+SINGLE_RANGE = 1e-12, 1e12
+SINGLE_LENGTH = 1 << 16  # A longer float32 sum of equal terms drifts towards 1e-4 by itself.
+
+
+class NeedsDouble(Exception):
+    """Single precision cannot vouch for some row."""
 
 
 class Redone(NamedTuple):
@@ -32,17 +40,28 @@ def is_safe_whatever_the_data(N: int, D: int, method: Method) -> bool:
     return bool(2.0**-53 * condition ** (1.5 if N <= D else 2) <= 10 * DOUBT_IN_DOUBLE)
 
 
+def is_in_range(S: Inverse) -> Array:
+    """Of shape (B, 1). It does not wait for the device."""
+    low, high = ROUTINE_RANGE if S.R.dtype is np.float64 else SINGLE_RANGE
+    inside = (S.trace > low) & (S.trace < high)
+    return inside if S.R.dtype is np.float64 else inside & (S.mu > low) & (S.mu < high)
+
+
 def is_sound(S: Inverse, rows: slice, weights: Weights, method: Method) -> Array:
     """For each of these rows. It does not wait for the device."""
     R, is_double = S.R, S.R.dtype is np.float64
     sound = R.backend.xp.minimum(weights.h, weights.beta) >= 0  # Kaldi's checks. A NaN fails too.
     if not (is_double and is_safe_whatever_the_data(*R.shape[1:], method)):
         sound &= S.error(rows, weights) <= (DOUBT_IN_DOUBLE if is_double else DOUBT_IN_SINGLE)
+    if not (is_double or R.backend.is_host):
+        sound &= weights.rr > 0  # A GPU takes a row of subnormal floats for zeros.
     return sound
 
 
 def unchanged_matrices(S: Inverse, method: Method) -> Rows:
     """Those whose P is R: of one row, or rescaled from next to nothing. Refuses a NaN in R."""
+    if S.R.dtype is not np.float64 and not is_in_range(S).all():
+        raise NeedsDouble
     R, t = S.R, S.R.backend.to_host(S.trace)[:, 0]
     R.require_finite_trace(t)
     negligible = t < min(NEGLIGIBLE_TRACE, 1e-9 * (method.lam or 1))
@@ -59,6 +78,8 @@ def mend(
         sound[unchanged] = True
     if sound.all():
         return []
+    if R.dtype is not np.float64:
+        raise NeedsDouble
     doubtful = ~R.backend.to_host(sound)
     if (size := 8 * int(doubtful.sum()) * R.shape[2]) > R.spare_bytes // 2 and not R.is_whole:
         raise ResourceError(

@@ -39,6 +39,10 @@ class Method:
             raise InputError(cause)
 
     @property
+    def tries_single(self) -> bool:
+        return self.precision == "single" and not self.decomposes
+
+    @property
     def decomposes(self) -> bool:
         """Whether it takes an eigendecomposition."""
         return self.eigs or self.per_row_lambda

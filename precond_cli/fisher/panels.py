@@ -1,12 +1,15 @@
 """The steps of `core.py` with every row checked, in as few passes over R as its panels allow.
 
 A whole stack is one panel. Otherwise the Gram matrix takes one pass and P another. A third comes
-between them if P needs sums over all panels: a wide R's weights, or the scale.
+between them if P needs sums over all panels, as the scale does.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from precond_cli.backends.base import Array
@@ -14,9 +17,21 @@ from precond_cli.errors import NumericalError
 from precond_cli.fisher.core import draft, finish, invert, rescaling, weigh
 from precond_cli.fisher.diagnostics import Diagnostics, diagnose, smoothed_eigenvalues
 from precond_cli.fisher.inverse import Inverse, Weights
-from precond_cli.fisher.mend import Redone, mend, patched, require_fit, unchanged_matrices
+from precond_cli.fisher.mend import (
+    SINGLE_LENGTH,
+    NeedsDouble,
+    Redone,
+    mend,
+    patched,
+    require_fit,
+    unchanged_matrices,
+)
 from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
 from precond_cli.fisher.stack import Panel, Rows, Stack
+
+WritePanel = Callable[
+    [NDArray[Any], int, int], None
+]  # Values, and the row and column of the first.
 
 
 class Measured(NamedTuple):
@@ -37,18 +52,24 @@ class Solution(NamedTuple):
     scale: Array
     eigenvalues: Array | None
 
-    def panel_of_P(self, panel: Panel, dtype: DTypeLike) -> tuple[Array, Weights]:
+    def panel_of_P(
+        self, panel: Panel, dtype: DTypeLike, out: Array = None
+    ) -> tuple[Array, Weights]:
         S, known = self.S, self.measured
         if known:
             Y = S.apply(panel, with_sums=False)[0] if known.Y is None else known.Y
             weights, redone = known.weights.of(panel.rows), known.redone
         else:
             Y, weights = draft(S, panel)
-            redone = mend(S, panel.rows, weights, self.method, self.unchanged)
-        P = finish(S.R, patched(Y, panel, redone), weights, self.scale, dtype)
+            # A wide R's rows can be checked only after all its panels, as `stream` does.
+            redone = [] if S.R.is_wide else self.mend(panel.rows, weights)
+        P = finish(S.R, patched(Y, panel, redone), weights, self.scale, dtype, out)
         if len(self.unchanged):
             P[self.unchanged] = S.R.backend.convert(panel.X[self.unchanged], dtype)
         return P, weights
+
+    def mend(self, rows: slice, weights: Weights) -> list[Redone]:
+        return mend(self.S, rows, weights, self.method, self.unchanged)
 
     def scale_for(self, squares_of_U: Array) -> Array:
         R, scale = self.S.R, rescaling(self.S, squares_of_U)
@@ -73,45 +94,85 @@ class Solution(NamedTuple):
 
 def prepare(R: Stack, method: Method, *, scale_later: bool = False) -> Solution:
     """With `scale_later` the scale is 1, and the caller applies `scale_for`. It saves a pass."""
+    solution = _inverted(R, method)
+    if method.rescale and not scale_later:
+        return _rescaled(solution)
+    return solution._replace(measured=_measure(solution)) if R.is_whole or R.is_wide else solution
+
+
+def _inverted(R: Stack, method: Method) -> Solution:
     K = R.gram()
     eigenvalues = smoothed_eigenvalues(R, K, method) if method.eigs else None
     S = invert(R, K, method)
-    unchanged, scale_now = unchanged_matrices(S, method), method.rescale and not scale_later
-    measured = _measure(S, method, unchanged) if R.is_whole or R.is_wide or scale_now else None
-    ones = R.backend.xp.ones(S.trace.shape)
-    solution = Solution(S, method, unchanged, measured, ones, eigenvalues)
-    if not (measured and scale_now):
-        return solution
-    squares_of_U = measured.weights.squares_of_U().sum(axis=1, keepdims=True)
-    return solution._replace(scale=solution.scale_for(squares_of_U))
+    unchanged, ones = unchanged_matrices(S, method), R.backend.xp.ones(S.trace.shape)
+    return Solution(S, method, unchanged, None, ones, eigenvalues)
 
 
-def _measure(S: Inverse, method: Method, unchanged: Rows) -> Measured:
-    R = S.R
+def _rescaled(solution: Solution) -> Solution:
+    R, measured = solution.S.R, _measure(solution)
+    scale = solution.scale_for(measured.weights.squares_of_U().sum(axis=1, keepdims=True))
+    is_complete = R.is_whole or R.is_wide or not measured.redone
+    return solution._replace(measured=measured if is_complete else None, scale=scale)
+
+
+def _measure(solution: Solution) -> Measured:
+    """A tall R in panels may have any number of redone rows, so only their places are kept."""
+    S, R, all_rows = solution.S, solution.S.R, slice(0, solution.S.R.shape[1])
     if R.is_whole:
         Y, weights = draft(S, R.whole)
+    elif R.is_wide:
+        Y, weights = None, weigh(S, R.sum(lambda panel: S.apply(panel)[1]))
     else:
-        sums = R.backend.xp.zeros((3, *R.shape[:2]))
-        for rows, part in R.map(lambda panel: (panel.rows, S.apply(panel)[1])):
-            sums[..., rows] += part
-        Y, weights = None, weigh(S, sums)
-    return Measured(Y, weights, mend(S, slice(0, R.shape[1]), weights, method, unchanged))
+        weights = Weights(*R.backend.xp.empty((4, *R.shape[:2])))
+
+        def settle(panel: Panel) -> list[Redone]:
+            _, part = draft(S, panel)
+            redone = solution.mend(panel.rows, part)
+            weights.put(panel.rows, part)
+            return [each._replace(y=None) for each in redone]
+
+        return Measured(None, weights, [each for found in R.map(settle) for each in found])
+    return Measured(Y, weights, solution.mend(all_rows, weights))
 
 
-def stream(
-    R: Stack, method: Method, dtype: DTypeLike, write: Callable[[NDArray[Any], int, int], None]
-) -> Diagnostics:
-    """Call write(P, row, column) for each panel of one matrix, in order."""
-    solution, backend = prepare(R, method), R.backend
-    known = solution.measured
-    everything = known.weights if known else Weights(*backend.xp.empty((4, *R.shape[:2])))
+def stream(R: Stack, method: Method, dtype: DTypeLike, write: WritePanel) -> Diagnostics:
+    """Write each panel of one matrix's P, in order.
 
-    def work(panel: Panel) -> tuple[NDArray[Any], int, int]:
-        P, weights = solution.panel_of_P(panel, dtype)
-        for whole, part in () if known else zip(everything, weights, strict=True):
-            whole[:, panel.rows] = part
-        return backend.to_host(P)[0], panel.rows.start, panel.cols.start
+    A wide R, or any in single precision, is written on trust, and again if a row needs mending.
+    """
+    if method.tries_single:
+        with suppress(NeedsDouble):
+            length = min(R.panel_length or SINGLE_LENGTH, SINGLE_LENGTH)
+            return _stream(replace(R, dtype=np.float32, panel_length=length), method, dtype, write)
+    return _stream(R, method, dtype, write)
 
-    for P, row, column in R.map(work):
-        write(P, row, column)
-    return solution.diagnostics(everything, dtype)
+
+def _stream(R: Stack, method: Method, dtype: DTypeLike, write: WritePanel) -> Diagnostics:
+    solution = _inverted(R, method)
+    solution = _rescaled(solution) if method.rescale else solution
+    weights = _write_panels(solution, dtype, write)
+    if (
+        R.is_wide
+        and not solution.measured
+        and (redone := solution.mend(slice(0, R.shape[1]), weights))
+    ):
+        _write_panels(solution._replace(measured=Measured(None, weights, redone)), dtype, write)
+    return solution.diagnostics(weights, dtype)
+
+
+def _write_panels(solution: Solution, dtype: DTypeLike, write: WritePanel) -> Weights:
+    """Gives the weights of all rows."""
+    R, known = solution.S.R, solution.measured
+    weights = known.weights if known else Weights(*R.backend.xp.zeros((4, *R.shape[:2])))
+
+    def work(panel: Panel) -> tuple[NDArray[Any], slice, slice, Weights]:
+        P, part = solution.panel_of_P(panel, dtype)
+        return R.backend.to_host(P)[0], panel.rows, panel.cols, part
+
+    for P, rows, cols, part in R.map(work):
+        write(P, rows.start, cols.start)
+        if not known:
+            for total, term in zip(weights[:3], part, strict=False):
+                total[:, rows] += term
+            weights.beta[:, rows] = part.beta
+    return weights

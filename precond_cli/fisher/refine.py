@@ -1,6 +1,6 @@
 """Rows that rounding may have spoilt, solved again by iterating on the definition's residual."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ ACCEPTED = 2e-7  # The last correction, relative to the row, is about the error 
 MAX_CONDITION = 1e15  # Past this the inverse is noise, and a small correction proves nothing.
 MAX_SEPARATE_SOLVES = 64
 PROBES = 4
+VALUES_AT_ONCE = 1 << 15
 
 
 def dots(U: Array, V: Array) -> Array:
@@ -56,7 +57,9 @@ def approximate_solver(inverse: Inverse, i: int, R: Stack, rows: Rows, r: Array)
     return lambda V: (V - R.combine(solve(R.dot(V)))) / mu + beta * y * dots(y, V)
 
 
-def iterate(times_A: Operator, solver: Operator, r: Array) -> tuple[Array, Array]:
+def iterate(
+    times_A: Operator, solver: Operator, r: Array, converged: float = CONVERGED
+) -> tuple[Array, Array]:
     """Solve A_n u_n = r_n. Also returns the size of each row's last correction, relative to it."""
     u = solver(r)
     previous = np.inf
@@ -64,7 +67,7 @@ def iterate(times_A: Operator, solver: Operator, r: Array) -> tuple[Array, Array
         correction = solver(r - times_A(u))
         u += correction
         change = norms(correction) / (norms(u) + np.finfo(float).tiny)
-        if not ((change > CONVERGED) & (change < 0.9 * previous)).any():
+        if not ((change > converged) & (change < 0.9 * previous)).any():
             break
         previous = change
     return u, change
@@ -83,29 +86,89 @@ def rounding_noise(R: Stack, rows: Rows, solver: Operator, r: Array, u: Array) -
     return R.backend.xp.stack(moves).max(axis=0)
 
 
+def exact_product(A: Array, B: Array) -> Array:
+    """A Bᵀ, about 2²⁰ times as exactly as usual. The rows' leading bits multiply exactly."""
+
+    def leading(M: Array) -> Array:
+        shift = abs(M).max(axis=1, keepdims=True) * 2.0 ** ((58 + M.shape[1].bit_length()) // 2)
+        return (M + shift) - shift
+
+    A_high, B_high = leading(A), leading(B)
+    return A_high @ B_high.T + (A_high @ (B - B_high).T + (A - A_high) @ B.T)
+
+
+def whitened_rows(inverse: Inverse, i: int, R: Stack, mu: Array, r: Array) -> tuple[Array, ...]:
+    """u_n, r_nᵀu_n and an estimate of the error for rows r of a tall R, at O(D²) each.
+
+    With Z = R Wᵀ, W A_n Wᵀ = ZᵀZ + μ WWᵀ − z zᵀ is nearly the identity. So unlike K, it loses
+    nothing to rounding, and one pass over R serves any number of rows.
+    """
+    W = inverse.factor(i)
+    if (known := inverse.whitened.get(i)) is None:
+        ZZ = sum(
+            Z.T @ Z for _, _, X in R for part in _runs_of(X[0]) for Z in [exact_product(part, W)]
+        )
+        known = ZZ, W @ W.T
+        inverse.whitened = {i: known}
+    (ZZ, WW), z = known, exact_product(r, W)
+    beta = 1 / (1 - dots(z, z))
+    v, change = iterate(
+        lambda V: V @ ZZ + mu * (V @ WW) - z * dots(z, V),
+        lambda V: V + beta * z * dots(z, V),
+        z,
+        converged=1e-14,
+    )
+    u, ru = v @ W, dots(z, v)[:, 0]
+    # What rounding is left in Z grows with the columns' norms over the least singular value.
+    in_Z = 2.0**-18 * inverse.condition(i, np.array([0])).max() ** 0.5
+    of_v = change + 2.0**-53 * (100 + in_Z) * (1 + abs(ru))
+    return u, ru, of_v * WW.trace() ** 0.5 * norms(v) / norms(u).clip(1e-300, None)
+
+
+def _runs_of(X: Array) -> Iterator[Array]:
+    length = max(1, VALUES_AT_ONCE // X.shape[1])
+    return (X[start : start + length] for start in range(0, len(X), length))
+
+
+def cheaply_refined(
+    inverse: Inverse, i: int, R: Stack, rows: Rows, mu: Array, accepted: float
+) -> tuple[Array, Array, Rows]:
+    """u_n and r_nᵀu_n by `whitened_rows`, and the places of the rows that it does not settle."""
+    xp, D = R.backend.xp, R.shape[2]
+    u, ru, error = xp.empty((len(rows), D)), xp.empty(len(rows)), xp.full(len(rows), np.inf)
+    # A few rows are cheaper one by one, at O(N D) each.
+    if not R.is_wide and (len(rows) > D or i in inverse.whitened or not R.is_whole):
+        r, length = R.take(rows), max(1, VALUES_AT_ONCE // D)
+        for part in (slice(start, start + length) for start in range(0, len(rows), length)):
+            u[part], ru[part], error[part] = whitened_rows(inverse, i, R, mu[part], r[part])
+        error[dots(u, u)[:, 0] < 1e-280] = np.inf
+    return u, ru, np.flatnonzero(~R.backend.to_host((error <= accepted) & (ru >= 0)))
+
+
 def refined_rows(inverse: Inverse, i: int, rows: Rows) -> tuple[Array, Array]:
     """u_n and r_nᵀu_n for these rows of matrix i. Raises if any row cannot be trusted."""
     R = inverse.R.matrix(i)
-    backend = R.backend
-    u, ru = backend.xp.empty((len(rows), R.shape[2])), backend.xp.empty(len(rows))
-    solves_left, done = MAX_SEPARATE_SOLVES, 0
-    for run in R.runs(rows):
-        r, part = R.take(run), slice(done, done + len(run))
-        mu = backend.xp.broadcast_to(inverse.mu_of(run)[i][:, None], (len(run), 1))
-        u[part], trusted = _refine(inverse, i, R, run, r, r)
-        for k in np.flatnonzero(~backend.to_host(trusted)):
+    xp = R.backend.xp
+    mu = xp.broadcast_to(inverse.mu_of(rows)[i][:, None], (len(rows), 1))
+    u, ru, left = cheaply_refined(inverse, i, R, rows, mu, ACCEPTED)
+    solves_left = MAX_SEPARATE_SOLVES
+    for places in R.runs(left):
+        run = rows[places]
+        r = R.take(run)
+        found, trusted = _refine(inverse, i, R, run, r, r)
+        for k in np.flatnonzero(~R.backend.to_host(trusted)):
             one, solves_left = slice(k, k + 1), solves_left - 1
             # A row that swamps the others has to leave the Gram matrix before that is rounded.
             rest = R.without(int(run[k]))
-            own = CholeskyInverse(rest, rest.gram(), inverse.trace[i : i + 1], mu[one])
-            u[part][one], saved = _refine(own, 0, rest, run[one], 0 * r[one], r[one])
+            own = CholeskyInverse(rest, rest.gram(), inverse.trace[i : i + 1], mu[places[one]])
+            found[one], saved = _refine(own, 0, rest, run[one], 0 * r[one], r[one])
             if solves_left < 0 or not saved.all():
                 raise NumericalError(
                     f"no trustworthy result for {R.locate(0, int(run[k]), None)}: "
                     "the smoothed matrix is too ill-conditioned for float64",
                     hint=f"raise {parameter('alpha')} or {parameter('lam')}",
                 )
-        ru[part], done = dots(r, u[part])[:, 0], part.stop
+        u[places], ru[places] = found, dots(r, found)[:, 0]
     return u, ru
 
 

@@ -11,33 +11,29 @@ from numpy.typing import DTypeLike
 from precond_cli.backends.base import Array
 from precond_cli.fisher.core import draft, finish, invert, rescaling
 from precond_cli.fisher.diagnostics import Diagnostics, diagnose
-from precond_cli.fisher.mend import is_safe_whatever_the_data, is_sound
+from precond_cli.fisher.mend import SINGLE_LENGTH, is_in_range, is_safe_whatever_the_data, is_sound
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import prepare
 from precond_cli.fisher.stack import Stack
 
-# For t, and in single precision for μ too. Within these no square overflows and P fits float32.
-ROUTINE_RANGE = 1e-18, 1e40
-SINGLE_RANGE = 1e-12, 1e12
 LARGEST_ROUTINE_ALPHA = 1e6
-SINGLE_LENGTH = 1 << 16  # A longer float32 sum of equal terms drifts towards 1e-4 by itself.
 
 
 def solve(
-    R: Stack, method: Method, dtype: DTypeLike, *, may_recur: bool = False
+    R: Stack, method: Method, dtype: DTypeLike, out: Array = None, *, may_recur: bool = False
 ) -> tuple[Array, Diagnostics]:
-    """With `may_recur`, a device may record the work and replay it for later stacks like R."""
+    """With `may_recur`, a GPU may record the work and replay it for later stacks like R."""
     backend = R.backend
-    if tries_single(method, max(R.shape[1:])):
-        *arrays, trusted = attempt(replace(R, dtype=np.float32), method, dtype)
+    if method.tries_single and max(R.shape[1:]) <= SINGLE_LENGTH:
+        *arrays, trusted = attempt(replace(R, dtype=np.float32), method, dtype, out)
     elif not _is_routine(R, method):
-        return solve_with_checks(R, method, dtype)
-    elif may_recur and R.real is None:
+        return solve_with_checks(R, method, dtype, out)
+    elif may_recur and R.real is None and not backend.is_host:
         *arrays, trusted = backend.run_recurring(
             method, lambda values: attempt(Stack.of(backend, values), method, dtype), R.whole.stored
         )
     else:
-        *arrays, trusted = attempt(R, method, dtype)
+        *arrays, trusted = attempt(R, method, dtype, out)
     trusted = backend.to_host(trusted)
     trusted[R.lone] = False
     if not trusted.all():
@@ -48,7 +44,7 @@ def solve(
     return arrays[0], Diagnostics(*arrays[1:])
 
 
-def attempt(R: Stack, method: Method, dtype: DTypeLike) -> list[Array]:
+def attempt(R: Stack, method: Method, dtype: DTypeLike, out: Array = None) -> list[Array]:
     """P, the diagnostics, and whether each matrix can be trusted. It never waits for the device."""
     S = invert(R, R.gram(), method)
     Y, weights = draft(S, R.whole)
@@ -56,26 +52,18 @@ def attempt(R: Stack, method: Method, dtype: DTypeLike) -> list[Array]:
         scale = rescaling(S, weights.squares_of_U().sum(axis=1, keepdims=True))
     else:
         scale = R.backend.xp.ones(S.trace.shape)
-    P = finish(R, Y, weights, scale, dtype)
+    P = finish(R, Y, weights, scale, dtype, out)
 
-    low, high = ROUTINE_RANGE if R.dtype is np.float64 else SINGLE_RANGE
-    in_range = (S.trace > low) & (S.trace < high)
-    if R.dtype is np.float32:
-        in_range &= (S.mu > low) & (S.mu < high)
-        if not R.backend.is_host:  # A GPU takes a row of subnormal numbers for zeros.
-            in_range &= (weights.rr > 0).sum(axis=1, keepdims=True) == R.N
-    trusted = (is_sound(S, R.whole.rows, weights, method) & in_range).all(axis=1)
+    trusted = (is_sound(S, R.whole.rows, weights, method) & is_in_range(S)).all(axis=1)
     return [P, *diagnose(S, weights, scale, method)[:-1], trusted]
 
 
-def solve_with_checks(R: Stack, method: Method, dtype: DTypeLike) -> tuple[Array, Diagnostics]:
+def solve_with_checks(
+    R: Stack, method: Method, dtype: DTypeLike, out: Array = None
+) -> tuple[Array, Diagnostics]:
     solution = prepare(R, method)
-    P, weights = solution.panel_of_P(R.whole, dtype)
+    P, weights = solution.panel_of_P(R.whole, dtype, out)
     return P, solution.diagnostics(weights, dtype)
-
-
-def tries_single(method: Method, longer_side: int) -> bool:
-    return method.precision == "single" and longer_side <= SINGLE_LENGTH and not method.decomposes
 
 
 def _is_routine(R: Stack, method: Method) -> bool:

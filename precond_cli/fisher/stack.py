@@ -23,6 +23,16 @@ class Panel(Operand):
         self.rows, self.cols = rows, cols
 
 
+def is_faster_in_panels(short: int, long: int) -> bool:
+    """On the CPU, a long matrix's panels stay in the caches and share the threads."""
+    return long > 16 * short and 8 * short * long > 32 << 20
+
+
+def shortest_useful_panel(short: int) -> int:
+    """A shorter one would spend its time adding to K."""
+    return min(4 * short, 4096)
+
+
 def _position(matrix: int, row: int | None, column: int | None) -> str:
     parts = {"matrix": matrix, "row": row, "column": column}
     return ", ".join(f"{axis} {at}" for axis, at in parts.items() if at is not None)
@@ -101,7 +111,10 @@ class Stack:
 
     def gram(self) -> Array:
         """K. Only its lower triangle can be relied on."""
-        return self.sum(self.backend.gram)
+        if self.is_whole or self.dtype is np.float64:
+            return self.sum(self.backend.gram)
+        K = self.sum(lambda panel: self.backend.gram(panel).astype(np.float64))
+        return K.astype(self.dtype)  # Many float32 terms would drift.
 
     def row_squares(self) -> Array:
         """‖r_n‖², of shape (B, N)."""
@@ -155,9 +168,16 @@ class Stack:
     def take(self, chosen: Rows) -> Array:
         """These rows, which are in rising order."""
         taken = self.backend.xp.empty((len(chosen), self.shape[2]))
-        for rows, cols, X in self:
-            inside = slice(*np.searchsorted(chosen, [rows.start, rows.stop]))
-            taken[inside, cols] = X[0, chosen[inside] - rows.start]
+        _, N, D = self.shape
+        if self.is_whole or self.is_wide:
+            for _, cols, X in self:
+                taken[:, cols] = X[0, chosen]
+            return taken
+        step = self.panel_length or N
+        for start in (np.unique(chosen // step) * step).tolist():  # Only the panels that hold any.
+            inside = slice(*np.searchsorted(chosen, [start, start + step]))
+            X = Panel(self, slice(start, min(start + step, N)), slice(0, D)).X
+            taken[inside] = X[0, chosen[inside] - start]
         return taken
 
     def dot(self, V: Array) -> Array:

@@ -6,12 +6,13 @@ import numpy as np
 
 from precond_cli.backends.base import Backend
 from precond_cli.errors import InputError, PrecondError
+from precond_cli.fisher.panels import WritePanel
 from precond_cli.formats.base import StoredArray
 from precond_cli.formats.inputs import spooled
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.minibatches import Batching, Reading
-from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
+from precond_cli.jobs.runner.operation import Computed, Operation
 from precond_cli.jobs.runner.plan import CostModel, Panels
 from precond_cli.landscape.classify.matrix import classify_matrices
 from precond_cli.landscape.point import Point

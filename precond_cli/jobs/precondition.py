@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from precond_cli.backends.base import Backend
 from precond_cli.fisher.diagnostics import ROWS_NAMED, Diagnostics, largest, notices_about, spread
 from precond_cli.fisher.method import Method
-from precond_cli.fisher.panels import stream
-from precond_cli.fisher.solve import solve, tries_single
+from precond_cli.fisher.panels import WritePanel, stream
+from precond_cli.fisher.solve import solve
 from precond_cli.fisher.stack import Stack
 from precond_cli.formats.base import Scalar
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.minibatches import Reading
-from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
+from precond_cli.jobs.runner.operation import Computed, Operation
 from precond_cli.jobs.runner.plan import CostModel
 from precond_cli.jobs.runner.provenance import to_record
 from precond_cli.jobs.runner.writer import Field, Per
@@ -41,9 +41,7 @@ class Precondition(Operation[Summary]):
     primary = "P"
 
     def cost(self, subject: Subject) -> CostModel:
-        batching = subject.batchings[0]
-        is_single = tries_single(self.method, max(batching.batch, batching.cols))
-        decomposes = self.method.decomposes
+        decomposes, is_single = self.method.decomposes, self.method.tries_single
         return CostModel(16, grams=4, columns=12, decomposes=decomposes, is_single=is_single)
 
     def fields(self, subject: Subject) -> list[Field]:

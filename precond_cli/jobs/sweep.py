@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from precond_cli.backends.base import Backend
 from precond_cli.fisher.diagnostics import notices_about
 from precond_cli.fisher.method import Method
+from precond_cli.fisher.panels import WritePanel
 from precond_cli.fisher.sweep import Effects, sweep
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.minibatches import Reading
-from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
+from precond_cli.jobs.runner.operation import Computed, Operation
 from precond_cli.jobs.runner.plan import CostModel
 
 

@@ -11,12 +11,13 @@ from precond_cli.backends.base import Backend
 from precond_cli.errors import InputError
 from precond_cli.fisher.diagnostics import notices_about
 from precond_cli.fisher.method import Method, require_positive
+from precond_cli.fisher.panels import WritePanel
 from precond_cli.fisher.update import LayerUpdate, layer_update, require_fit
 from precond_cli.formats.base import Scalar
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.minibatches import Batching, Reading
-from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
+from precond_cli.jobs.runner.operation import Computed, Operation
 from precond_cli.jobs.runner.pairing import look_ahead
 from precond_cli.jobs.runner.plan import CostModel, Panels
 from precond_cli.jobs.runner.provenance import to_record

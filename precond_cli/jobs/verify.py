@@ -13,6 +13,7 @@ from precond_cli.backends.base import Backend
 from precond_cli.errors import InputError, Notice, NoticeKind, Notify, error_context
 from precond_cli.fisher.diagnostics import spread
 from precond_cli.fisher.method import Method
+from precond_cli.fisher.panels import WritePanel
 from precond_cli.fisher.verify.comparison import Tolerance
 from precond_cli.fisher.verify.explain import Explanation, bytes_to_explain, explain
 from precond_cli.fisher.verify.judge import RowChecks, judge
@@ -22,7 +23,7 @@ from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.minibatches import Batching
-from precond_cli.jobs.runner.operation import Computed, Operation, WritePanel
+from precond_cli.jobs.runner.operation import Computed, Operation
 from precond_cli.jobs.runner.pairing import Pair
 from precond_cli.jobs.runner.plan import CostModel
 from precond_cli.jobs.runner.provenance import from_record, settings_from

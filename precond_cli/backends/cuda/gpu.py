@@ -160,7 +160,7 @@ class Gpu(Backend):
         kernel(_blocks(rows * lanes), (_THREADS,), (R, Y, dots, rows, cols, np.int32(lanes)))
         return dots
 
-    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike) -> Array:
+    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike, out: Array = None) -> Array:
         P = cupy.empty(Y.shape, dtype)
         factors = 0 if factor is None else cupy.ascontiguousarray(factor)
         kernel = _kernel(self._index, "scale_rows", C_TYPES[Y.itemsize], C_TYPES[P.itemsize])

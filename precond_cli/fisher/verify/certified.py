@@ -17,6 +17,7 @@ from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR
 from precond_cli.fisher.panels import Solution
 from precond_cli.fisher.refine import (
     approximate_solver,
+    cheaply_refined,
     dots,
     iterate,
     norms,
@@ -147,6 +148,8 @@ class _Certifier:
             chosen = np.flatnonzero(loose[i])
             rounding_of_K = ROUNDING * self.trace[i] / floor[i, chosen].min()
             through_K = self.K is not None and bool(rounding_of_K <= CERTAIN / 4)
+            if not (through_K or i in self.unchanged):
+                chosen = self._settle_cheaply(i, rows, chosen, sums, take)
             for run in [chosen] if through_K else self.R.runs(chosen):
                 r, p = take(i, rows.start + run)
                 q = r
@@ -157,6 +160,14 @@ class _Certifier:
         unit = self.unit.copy()
         unit[self.unchanged] = np.inf  # γ = 0 and β = 1.
         self.comparison.record(rows, sums, unit)
+
+    def _settle_cheaply(self, i: int, rows: slice, chosen: Rows, sums: Array, take: Take) -> Rows:
+        """Gives the rows that are left. The basis comes from the fast path, but any would do."""
+        run, R = rows.start + chosen, self.R.matrix(i)
+        u, _, left = cheaply_refined(self.solution.S, i, R, run, self.mu[i, run][:, None], CERTAIN)
+        if len(left) < len(chosen):
+            sums[:, i, chosen] = self.comparison.row_sums(*take(i, run), self.unit[i] * u)
+        return chosen[left]
 
     @cached_property
     def _least_eigenvalue(self) -> Array:

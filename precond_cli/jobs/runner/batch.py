@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -140,6 +140,9 @@ def _output_names(files: list[str], folder: str, format: str) -> dict[str, str]:
 
 
 def run_job(job: Job, emit: Emit) -> None:
+    addresses = (address for task in job.tasks for address in task.inputs)
+    job_bytes = sum(map(file_size, files_named(*addresses)))
+    job = job._replace(resources=replace(job.resources, job_bytes=job_bytes))
     engine = None if job.scheduler else Engine(job.resources, emit)
     if job.out_dir:
         with error_context(job.out_dir):

@@ -107,7 +107,8 @@ def _on_worker(
     process.keep_freed_memory()
     worker = get_worker()
     share = SHARE_OF_ALLOCATION * (worker.memory_manager.memory_limit or 0) / worker.state.nthreads
-    own = Resources(resources.device, resources.threads or 1, resources.max_memory or int(share))
+    memory = resources.max_memory or int(share)
+    own = replace(resources, threads=resources.threads or 1, max_memory=memory)
     events: list[Event] = []
     try:
         engine = Engine(own, events.append)

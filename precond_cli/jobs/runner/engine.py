@@ -14,8 +14,17 @@ from numpy.typing import NDArray
 from precond_cli.backends.allocation import allotted_memory, allotted_threads
 from precond_cli.backends.base import Backend
 from precond_cli.backends.choice import Devices
-from precond_cli.backends.threads import blas_threads, ordered_map
-from precond_cli.errors import Notify, error_context
+from precond_cli.backends.cpu import CPU
+from precond_cli.backends.host import LEAST_MEMORY, cpu_for, lacks_kernels, seconds_saved
+from precond_cli.backends.threads import blas_threads, default_threads, ordered_map
+from precond_cli.errors import (
+    Notice,
+    NoticeKind,
+    Notify,
+    ResourceError,
+    error_context,
+    install_hint,
+)
 from precond_cli.fisher.stack import Stack
 from precond_cli.formats.base import StoredArray
 from precond_cli.formats.inputs import spooled
@@ -27,6 +36,7 @@ from precond_cli.jobs.runner.plan import Cost, CostModel, Plan, Resources, make_
 T = TypeVar("T")
 
 SHARE_OF_ALLOCATION = 0.6  # The rest is for Python, libraries and the files' dirty pages.
+WORTH_MENTIONING_SECONDS = 2.0
 GPU_EIGEN_SIZE = 1024  # A GPU decomposes a smaller matrix no faster than the CPU's threads do.
 
 
@@ -101,6 +111,13 @@ class Engine:
         self.devices = Devices(resources.device, self.threads, notify)
         self.bytes_ahead = 0  # Of the inputs that wait, which may make a GPU worth starting.
         self._threads_to_start = self.threads
+        self._job_bytes, self._notify = resources.job_bytes, notify
+        self._has_room_for_kernels = self.memory >= LEAST_MEMORY
+        self._saved = 0.0  # What the compiled kernels would have saved this task so far.
+
+    def for_one_task(self) -> "Engine":
+        """A task's back end must not depend on which other tasks are still to be done."""
+        return copy(self)
 
     def for_one_thread(self) -> "Engine":
         """An engine for one of the threads, with its share of the memory."""
@@ -109,7 +126,8 @@ class Engine:
         return own
 
     def limiting_blas(self) -> AbstractContextManager[object]:
-        is_unlimited = self.threads == os.cpu_count()  # BLAS's own default, at no cost in time.
+        # Those are the defaults of BLAS and of our kernels, which cost no time to set.
+        is_unlimited = self.threads == os.cpu_count() == default_threads()
         return nullcontext() if is_unlimited else blas_threads(self.threads)
 
     def plan(self, subject: Subject, model: CostModel) -> Plan:
@@ -119,8 +137,24 @@ class Engine:
         in_all = max(expected, self.bytes_ahead / cost.stored_bytes)
         size = flops * count, cost.stored_bytes * count
         backend = self.devices.pick(*size, times=in_all / count, is_single=model.is_single)
+        if backend.is_host and not model.decomposes:
+            backend = self._cpu_for(subject, max(expected, self._job_bytes / cost.stored_bytes))
         planner = partial(make_plan, cost, count, expected, self._threads_to_start, self.memory)
+        with suppress(ResourceError):  # The memory that the kernels take may be what it lacks.
+            if backend.is_host:
+                return planner(backend)
+        backend = CPU if backend.is_host else backend
         return self.devices.with_cpu_fallback(backend, planner)
+
+    def _cpu_for(self, subject: Subject, matrices_in_job: float) -> Backend:
+        each = sum(seconds_saved(side.batch, side.cols) for side in subject.batchings)
+        each /= self.threads
+        self._saved += each * subject.batchings[0].count  # A stream's length shows only as it goes.
+        saving = max(self._saved, each * matrices_in_job) * self._has_room_for_kernels
+        if saving > WORTH_MENTIONING_SECONDS and lacks_kernels():
+            text = f"with Numba this job would be about twice as fast: {install_hint('fast')}"
+            self._notify(Notice(NoticeKind.SLOW, text))
+        return cpu_for(saving)
 
     def items(self, subject: Subject, model: CostModel) -> Iterator[WorkItem]:
         """What comes from a pipe is read here, in order."""

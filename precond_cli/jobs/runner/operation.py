@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from precond_cli.backends.base import Backend
 from precond_cli.errors import Notice, PrecondError
 from precond_cli.fisher.diagnostics import Notices
+from precond_cli.fisher.panels import WritePanel
 from precond_cli.formats.base import Scalar
 from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
@@ -18,7 +19,6 @@ from precond_cli.jobs.runner.plan import CostModel
 from precond_cli.jobs.runner.writer import Field, Target
 
 Figures = TypeVar("Figures")
-WritePanel = Callable[[NDArray[Any], int, int], None]  # Values of the primary field, row, column.
 
 
 class Task(NamedTuple):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from precond_cli.backends.base import Backend, block_length
 from precond_cli.backends.threads import EXTRA_IN_FLIGHT
 from precond_cli.errors import GpuError, InputError, ResourceError
+from precond_cli.fisher.stack import is_faster_in_panels, shortest_useful_panel
 from precond_cli.formats.base import StoredArray
 from precond_cli.jobs.runner.minibatches import Batching
 
@@ -22,6 +23,7 @@ class Resources:
     device: str = "auto"
     threads: int | None = None
     max_memory: int | None = None
+    job_bytes: int = 0  # Of all its inputs, done already or not.
 
     def __post_init__(self) -> None:
         if self.threads is not None and not 1 <= self.threads <= MOST_THREADS:
@@ -48,7 +50,6 @@ def size_text(size: int) -> str:
 
 GPU_READERS = 4
 WORTH_A_THREAD = 1e7  # Operations. Less than this is mostly Python, which threads cannot share.
-CACHE_FRIENDLY_BYTES = 64 << 20
 
 
 class Panels(Enum):
@@ -81,6 +82,7 @@ class Plan(NamedTuple):
     panel_workers: int = 0
     spare_bytes: int = 0
     cuts_only_rows: bool = False
+    may_start_again: bool = False  # And so write its panels a second time.
 
 
 class Cost(NamedTuple):
@@ -120,10 +122,8 @@ class Cost(NamedTuple):
             else:
                 lines, line_values = max(N, D), line_values + n
                 line_bytes += per_value * n
-        # A long matrix goes faster in panels, which stay in the caches and share the threads.
-        is_long = lines > 32 * short and 8 * values > CACHE_FRIENDLY_BYTES
-        # Single precision has to be checked before anything is written, so it needs R whole.
-        prefers_panels = is_long and arrays[0].seekable and not model.is_single
+        is_long = is_faster_in_panels(short, lines)
+        prefers_panels = is_long and arrays[0].seekable
         row_bytes = 8 * model.columns * N * len(batchings)
         sizes = lines, line_values, line_bytes, fixed_bytes, row_bytes
         return Cost(model, short, values, stored_bytes, flops, *sizes, prefers_panels)
@@ -140,7 +140,8 @@ def make_plan(
     workspace = cost.model.decomposes * backend.eigen_workspace_bytes
     cost = cost._replace(fixed_bytes=cost.fixed_bytes + workspace)
     if cost.footprint > memory or (backend.is_host and cost.prefers_panels):
-        return _in_panels(cost, threads, memory, backend, is_device_short=memory < limit)
+        is_device_short = memory < limit and not backend.is_host
+        return _in_panels(cost, threads, memory, backend, is_device_short=is_device_short)
     workers = threads if backend.is_host or not threads else GPU_READERS
     # In flight but not being computed, a block is only its input and its result.
     fitting = memory // (workers * cost.footprint + EXTRA_IN_FLIGHT * 2 * cost.stored_bytes)
@@ -176,7 +177,7 @@ def _in_panels(
     spare = memory - cost.fixed_bytes
     # The vectors with a value per row make the panels smaller, but never refuse a matrix.
     room = max((spare - cost.row_bytes) * 2 // 3, spare // 8)
-    worthwhile = min(4 * n, 4096)  # A shorter panel would spend its time adding to K.
+    worthwhile = shortest_useful_panel(n)
     workers = threads if backend.is_host and threads > 1 else 0
     in_flight = workers + EXTRA_IN_FLIGHT
     partial_sums = in_flight * (8 * n * n + model.extra_bytes // 3)
@@ -186,4 +187,7 @@ def _in_panels(
     if not workers or fitting < worthwhile:
         workers, fitting = 0, max(shortest, room // cost.line_bytes)
     length = min(fitting, max(block_length(backend.block_bytes, cost.line_values), worthwhile))
-    return Plan(backend, 1, 0, length, workers, spare // 2, model.panels is Panels.OF_ROWS)
+    # A failed GPU hands over to the CPU, and single precision to double.
+    may_start_again = model.is_single or not backend.is_host
+    by_rows = model.panels is Panels.OF_ROWS
+    return Plan(backend, 1, 0, length, workers, spare // 2, by_rows, may_start_again)

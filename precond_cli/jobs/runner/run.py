@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from precond_cli.errors import PrecondError, error_context
+from precond_cli.fisher.panels import WritePanel
 from precond_cli.formats.base import Output
 from precond_cli.formats.inputs import files_named
 from precond_cli.formats.outputs import open_output
@@ -20,7 +21,6 @@ from precond_cli.jobs.runner.operation import (
     Operation,
     Task,
     TaskResult,
-    WritePanel,
 )
 from precond_cli.jobs.runner.provenance import FileStates, Sources
 from precond_cli.jobs.runner.writer import Groups, Target, Writer
@@ -32,7 +32,7 @@ def run_and_report(
     """Run a task, and end its events with its result."""
     try:
         with error_context(task.inputs[0]):
-            run(operation, task, mask, engine, emit)
+            run(operation, task, mask, engine.for_one_task(), emit)
     except PrecondError as error:
         emit(TaskResult(task, error.with_traceback(None)))
     else:

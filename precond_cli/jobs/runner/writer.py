@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from precond_cli.errors import error_context
+from precond_cli.fisher.panels import WritePanel
 from precond_cli.formats.base import UNNAMED, ArraySink, Output, stem_of
 from precond_cli.formats.inputs import files_named
 from precond_cli.formats.storage.runs import write_run
@@ -80,9 +81,9 @@ class Writer:
         first: WorkItem,
     ) -> None:
         self._batching = batching = first.batching
-        # Only whole rows can be written in order, and a failed GPU makes the CPU start again.
+        # Only whole rows can be written in order.
         by_rows = batching.batch > batching.cols and not batching.reading.transpose
-        panels_in_order = not first.in_panels or (by_rows and first.plan.backend.is_host)
+        panels_in_order = not first.in_panels or (by_rows and not first.plan.may_start_again)
         rows_in_order = panels_in_order and not batching.splits_stored_rows
         self._sinks: list[tuple[Field, tuple[int, ...], ArraySink]] = []
         for target, output in outputs.items():
@@ -94,7 +95,7 @@ class Writer:
                     sink = output.create(group, field.name, shape, dtype, in_order=in_order)
                     self._sinks.append((field, shape, sink))
 
-    def panels_of(self, item: WorkItem) -> Callable[[NDArray[Any], int, int], None]:
+    def panels_of(self, item: WorkItem) -> WritePanel:
         def write_panel(values: NDArray[Any], row: int, column: int) -> None:
             for field, _, sink in self._sinks:
                 if field.per is Per.VALUE:
