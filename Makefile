@@ -30,9 +30,9 @@ lint: .venv/installed-dev-$(GPU)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The GPU's peers are large downloads, so only the benchmark installs them.
+# The peers are large downloads, so only the benchmark installs them.
 bench: .venv/installed-dev-$(GPU)
-	$(if $(GPU),$(BIN)/pip install -q torch "jax[$(GPU)]")
+	$(BIN)/pip install -q torch $(if $(GPU),"jax[$(GPU)]")
 	$(BIN)/python -m tests.benchmarks $(BENCH)
 
 $(BIN)/python:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from warnings import warn
@@ -118,18 +118,10 @@ def precondition(
 
 
 def _solve_on_host(R: Stack, method: Method, P: NDArray[Any]) -> Diagnostics:
-    short, long = sorted(R.shape[1:])
-    if not is_faster_in_panels(short, long):
-        return solve(R, method, P.dtype, P)[1]
-
     def write(panel: NDArray[Any], row: int, column: int) -> None:
         P[0, row : row + panel.shape[0], column : column + panel.shape[1]] = panel
 
-    length = max(block_length(R.backend.block_bytes, short), shortest_useful_panel(short))
-    threads = free_threads()
-    return stream(
-        replace(R, panel_length=length, workers=threads * (threads > 1)), method, P.dtype, write
-    )
+    return solve(R, method, P.dtype, P)[1] if R.is_whole else stream(R, method, P.dtype, write)
 
 
 def verify(
@@ -177,7 +169,7 @@ def verify(
     tolerance = Tolerance(method, rtol, stored.rounding, stored.step)
 
     def work(stack: Stack, part: slice) -> tuple[NDArray[Any], NDArray[Any], Notices]:
-        given = None if P is None else Stack.of(backend, P[part])
+        given = None if P is None else _stack_of(backend, P[part])
         checks = judge(stack, given, settings, tolerance, own_dtype=dtype)
         notices = [(part.start + i, notice) for i, notice in checks.warnings]
         return checks.errors, checks.failed, notices
@@ -269,7 +261,8 @@ def _in_blocks(
     """Blocks that suit the CPU's caches and threads, or that bound a GPU's temporary memory."""
     leading, (N, D) = R.shape[:-2], R.shape[-2:]
     stack = R.reshape(-1, N, D)
-    length = block_length(backend.block_bytes if backend.is_host else GPU_BLOCK_BYTES, N * D)
+    block_bytes = backend.block_bytes if backend.is_host else GPU_BLOCK_BYTES
+    length = block_length(block_bytes, N * D + backend.overhead_values)
     parts = [slice(at, min(at + length, len(stack))) for at in range(0, len(stack), length)]
 
     def one(part: slice) -> tuple[slice, T]:
@@ -278,10 +271,19 @@ def _in_blocks(
             if flags is not None:  # Not a product, because padding may hold NaN.
                 values = backend.xp.where(backend.to_device(flags)[..., None], values, False)
             locate = partial(_place, leading, part.start)
-            return part, work(Stack.of(backend, values, real=flags, locate=locate), part)
+            return part, work(_stack_of(backend, values, real=flags, locate=locate), part)
 
     is_shared = backend.is_host and len(parts) >= max(2, default_threads())
     return ordered_map(one, parts, default_threads() if is_shared else 0)
+
+
+def _stack_of(backend: Backend, values: Array, **facts: Any) -> Stack:
+    short, long = sorted(values.shape[1:])
+    if backend.is_host and is_faster_in_panels(short, long):
+        length = max(block_length(backend.block_bytes, short), shortest_useful_panel(short))
+        threads = free_threads()
+        facts |= {"panel_length": length, "workers": threads * (threads > 1)}
+    return Stack.of(backend, values, **facts)
 
 
 def _place(leading: tuple[int, ...], first: int, i: int, *within: int | None) -> str:

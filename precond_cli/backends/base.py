@@ -58,6 +58,7 @@ class Backend(ABC):
     leaf_size: int  # The largest matrix that `leaf_inverse_factor` takes.
     eigen_workspace_bytes = 0  # For each matrix, however small.
     block_bytes: int  # How much of a stack to take at once, counted in float64.
+    overhead_values = 0  # What a matrix takes of a block besides its own values, however small.
 
     def gram(self, R: Operand) -> Array:
         """K = RRᵀ if R is wide, else RᵀR. Only the lower triangle can be relied on."""

@@ -18,6 +18,7 @@ class Cpu(Backend):
     xp = np
     leaf_size = 16
     block_bytes = 8 << 20
+    overhead_values = 512
 
     def __init__(self) -> None:
         self.empty = Scratch().empty

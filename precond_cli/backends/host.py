@@ -20,7 +20,8 @@ LEAST_MEMORY = 4 * KERNEL_BYTES  # Under a lower limit, the memory is better spe
 
 def seconds_saved(N: int, D: int) -> float:
     """By the kernels, on one matrix and one core. Fitted to the benchmark's stacks."""
-    return 8e-6 + 3.5e-9 * N * D + 4.5e-11 * min(N, D, 512) ** 3
+    n = min(N, D, 512)
+    return 0.0 if n <= 8 else 4e-7 * min(n - 8, 20) + 3.5e-9 * N * D + 4.5e-11 * n**3
 
 
 def has_kernels() -> bool:

@@ -14,6 +14,7 @@ from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR, Method
 from precond_cli.fisher.stack import Stack
 
 ROWS_NAMED = 3
+SORTED_OUTRIGHT = 256
 Notices = list[tuple[int, Notice]]  # Each with the place of its matrix in the stack.
 
 
@@ -61,24 +62,24 @@ def smoothed_eigenvalues(R: Stack, K: Array, method: Method) -> Array:
 def spread(values: NDArray[Any], real: NDArray[np.bool_] | None) -> NDArray[Any]:
     """(B, N) → (B, 3): the least, median and greatest over the real rows."""
     if real is None:
-        count, ordered = np.array(values.shape[-1]), np.sort(values)
+        count, ordered = values.shape[-1], np.sort(values)
+        picked = ordered[:, [0, (count - 1) // 2, count // 2, -1]]
     else:
         real = real | ~real.any(axis=-1, keepdims=True)  # All padding: report the padding's values.
-        count, ordered = real.sum(axis=-1), np.where(real, values, np.nan)
+        counts, ordered = real.sum(axis=-1), np.where(real, values, np.nan)
         ordered.sort()
-    at = np.array([0 * count, (count - 1) // 2, count // 2, count - 1])
-    at = np.broadcast_to(at.T, (len(values), 4))
-    picked = np.take_along_axis(ordered, at, axis=-1)
-    picked[..., 1] += (picked[..., 2] - picked[..., 1]) / 2
-    return picked[..., [0, 1, 3]]
+        at = np.array([0 * counts, (counts - 1) // 2, counts // 2, counts - 1])
+        picked = np.take_along_axis(ordered, np.broadcast_to(at.T, (len(values), 4)), axis=-1)
+    picked[:, 1] += (picked[:, 2] - picked[:, 1]) / 2
+    return picked[:, [0, 1, 3]]
 
 
 def largest(values: NDArray[Any], count: int) -> list[int]:
     """The places of the largest values, largest first."""
-    threshold = np.partition(values, -count)[-count] if count < len(values) else -np.inf
-    candidates = np.flatnonzero(values >= threshold)
-    places: list[int] = candidates[np.argsort(-values[candidates], kind="stable")[:count]].tolist()
-    return places
+    if len(values) <= max(count, SORTED_OUTRIGHT):
+        return list((-values).argsort(kind="stable")[:count].tolist())
+    candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return list(candidates[(-values[candidates]).argsort(kind="stable")[:count]].tolist())
 
 
 def name_rows(rows: NDArray[Any]) -> str:
@@ -120,7 +121,7 @@ def _warnings(R: Stack, squares: NDArray[Any], method: Method) -> Iterator[tuple
 def notices_about(R: Stack, squares: Array, method: Method) -> Notices:
     """The warnings, and a remark where a few rows hold most of the trace."""
     notices = warnings_about(R, squares, method)
-    squares, few = R.backend.to_host(squares), np.clip(R.real_rows // 50, 1, 1000)
+    squares, few = R.backend.to_host(squares), np.minimum(np.maximum(R.real_rows // 50, 1), 1000)
     t = squares.sum(axis=1)
     could_be = (R.real_rows >= 8) & (few * squares.max(axis=1) > t / 2)
     for i in _where(could_be & (method.alpha is not None)):

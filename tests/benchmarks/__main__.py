@@ -11,7 +11,9 @@ from tests.benchmarks.harness import ENV, UNUSUAL
 
 SECTIONS = {
     "files": ("start", "cpu_files", "interfaces", "many_files", "verify", "spectra", "memory"),
-    "arrays": ("accuracy", "cpu_arrays"),
+    "arrays": ("accuracy",),
+    "cpu": ("cpu_arrays", "cpu_calls", "cpu_features"),
+    "scaling": ("ill_conditioned", "many_arrays"),
     "hessian": ("hessian",),
 }
 GPU_SECTIONS = {"files": ("gpu_files", "auto"), "arrays": ("gpu_arrays",)}

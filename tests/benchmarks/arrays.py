@@ -1,4 +1,4 @@
-"""The Python API on arrays that are already in memory, or on the GPU."""
+"""The Python API on arrays that are already on the GPU, and its accuracy."""
 
 import os
 from functools import partial
@@ -10,38 +10,6 @@ from tests.benchmarks.harness import Table, race
 from tests.benchmarks.inputs import Truth, label, make, timed
 from tests.benchmarks.peers import formula
 from tests.truth import DUMPS, float32_formula, leave_one_out, solve_in_row_span, worst_error
-
-
-def cpu_arrays(folder):
-    cores = len(os.sched_getaffinity(0))
-    ways = {
-        "double": lambda R: precond_cli.precondition(R).P,
-        "single": lambda R: precond_cli.precondition(R, precision="single").P,
-        "numpy": lambda R: np.concatenate([formula.with_numpy(c, np) for c in np.split(R, 16)]),
-    }
-    if "KALDI_PREFIX" in os.environ:
-        from threadpoolctl import threadpool_limits
-
-        from tests.benchmarks.peers.kaldi import with_kaldi
-
-        def threaded(R):
-            with threadpool_limits(1):
-                return with_kaldi(R, formula.ALPHA, cores)
-
-        ways |= {"kaldi": partial(with_kaldi, alpha=formula.ALPHA), "kaldi-threads": threaded}
-    table = Table(f"CPU, {cores} cores, stacks in memory: ms (row error)", "input", *ways)
-    for count, N, D in (
-        (2048, 64, 32),
-        (256, 128, 300),
-        (32, 128, 3000),
-        (32, 512, 300),
-        (8, 512, 2000),
-    ):
-        R = make((count * cores, N, D))
-        truth = Truth(R)
-        errors = {name: truth.error(way(R)) for name, way in ways.items()}
-        times = race({name: partial(way, R) for name, way in ways.items()})
-        table.row(label(R.shape), *(timed(times[name], errors[name], 1e3) for name in ways))
 
 
 def gpu_arrays(folder):

@@ -47,8 +47,8 @@ def compare(title, folder, shapes, ours, peers):
 
 
 def cpu_files(folder):
-    shapes = [(32768, 64, 32), (2048, 128, 300), (256, 128, 3000), (512, 512, 300), (96, 512, 2000)]
-    shapes += [(700, 200, 441), (3000, 1500), (500000, 200)]
+    shapes = [(250000, 64, 32), (13000, 128, 300), (3300, 512, 300), (2048, 128, 300)]
+    shapes += [(256, 128, 3000), (96, 512, 2000), (700, 200, 441), (3000, 1500), (500000, 200)]
     ours = {"double": ["--device", "cpu"], "single": ["--device", "cpu", "--precision", "single"]}
     compare("CPU, file to file", folder, shapes, ours, ["numpy", *KALDI])
 
@@ -151,14 +151,14 @@ def verify(folder):
 
 
 def spectra(folder):
-    names = "precondition --eigs", "sweep of 20", "--per-row-lambda"
+    names = "precondition --eigs", "sweep of 20", "--per-row-lambda", "update"
     table = Table("Seconds (as a multiple of the first)", "input", *names)
     alphas = ",".join(map(str, np.geomspace(1e-3, 10, 20)))
-    for shape in ((4096, 1024), (1024, 4096), (2000, 2000), (256, 128, 300)):
+    for shape in ((4096, 1024), (1024, 4096), (2000, 2000), (3000, 111, 270), (400000, 170)):
         source = saved(folder, shape)
         command = [*PRECOND, "precondition", source, "-f", "-o", folder / "P.h5"]
         commands = [*command, "--eigs"], [*PRECOND, "sweep", source, "--alpha", alphas]
-        commands += ([*command, "--per-row-lambda"],)
+        commands += [*command, "--per-row-lambda"], [*PRECOND, "update", source, source]
         times = race({name: partial(run, *c) for name, c in zip(names, commands, strict=True)})
         table.row(label(shape), *(f"{t:.3g} ({t / times[names[0]]:.2f})" for t in times.values()))
 

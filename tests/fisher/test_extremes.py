@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import precond_cli
 from precond_cli import NumericalError
+from precond_cli.fisher.stack import Stack
 from tests.truth import exactly, gaussian, leave_one_out, worst_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::precond_cli.PrecondWarning")
@@ -82,3 +83,16 @@ def test_rows_too_small_to_be_squared_are_judged(backend, shape, method):
     assert passes(R, P)
     P[2] *= 1.001
     assert not passes(R, P)
+
+
+def test_ill_conditioned_rows_are_refined_without_a_pass_over_R_each(monkeypatch):
+    """Such passes would make the time quadratic in N."""
+    R = 100 * gaussian(6000, 40)
+    R -= R.mean(axis=1, keepdims=True)
+    vectors, dot = [], Stack.dot
+    monkeypatch.setattr(Stack, "dot", lambda R, V: vectors.append(len(V)) or dot(R, V))
+    result = precond_cli.precondition(R, lam=1e-5)
+    assert precond_cli.verify(R, result)
+    assert sum(vectors) < 100
+    rows = [0, 77, 5999]
+    assert worst_error(result.P[rows], leave_one_out(R, lam=1e-5, rows=rows)) < 1e-6

@@ -29,7 +29,7 @@ def test_a_matrix_larger_than_the_memory_limit(precond, device, shape):
         ["verify", "R.npy", "P.h5"],
     ):
         peak = precond.peak_megabytes(*command, *LIMIT, "--device", device)
-        assert device != "cpu" or peak < 180 + for_numba(precond)  # R and P alone take 205 MB.
+        assert device != "cpu" or peak < 180 + for_numba(precond)  # R and P take 205 MB.
     with h5py.File("P.h5") as file:
         assert worst_error(file["P"], precondition(R, rescale=True).P) < 2e-7
 

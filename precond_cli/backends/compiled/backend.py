@@ -73,7 +73,8 @@ class CompiledCpu(Cpu):
 
     def apply(self, S: Array, R: Operand, *, with_sums: bool = True) -> tuple[Array, Array]:
         n, dtype, is_wide = S.shape[1], S.dtype, R.is_wide
-        if n > LARGEST_SIDE:
+        is_mostly_padding = n < ROWS and max(R.stored.shape[1:]) > 4 * COLS
+        if n > LARGEST_SIDE or is_mostly_padding:
             return super().apply(S, R, with_sums=with_sums)
         X, S = _readable(R), S if _is_padded(S) else self._copied(S)
         count, N, D = X.shape

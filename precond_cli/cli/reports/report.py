@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _PATIENCE_SECONDS = 0.5
+_as_json = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 def printable(text: str) -> str:
@@ -83,7 +84,7 @@ class Report:
 
     def records(self, objects: Iterable[Mapping[str, Any]]) -> None:
         if self.wants_json:
-            self._stream.writelines(json.dumps(o, allow_nan=False) + "\n" for o in objects)
+            self._stream.writelines(_as_json(o) + "\n" for o in objects)
             self._stream.flush()
 
     def line(self, text: str = "", style: str = "") -> None:

@@ -26,6 +26,7 @@ _SCALAR = h5s.create(h5s.SCALAR)
 # Without times, equal results are equal files.
 _FILE_CREATION = h5p.create(h5p.FILE_CREATE)
 _FILE_CREATION.set_obj_track_times(False)
+_FILE_CREATION.set_attr_phase_change(32, 24)  # So that the settings need no heap and tree.
 
 _DATASET_CREATION = h5p.create(h5p.DATASET_CREATE)
 _DATASET_CREATION.set_obj_track_times(False)

@@ -223,7 +223,7 @@ def _run_here(operation: Operation[Any], tasks: list[Task], engine: Engine, emit
         for is_small, run in groupby(zip(tasks, sizes, strict=True), lambda t: 0 < t[1] <= small):
             alike = list(run)
             if is_small and len(alike) >= max(2, engine.threads):
-                # Tiny files are bound by the GIL, so threads beyond two only wait for it.
+                # Tiny files are bound by the GIL. A second thread only hides waits for the disk.
                 are_tiny = max(size for _, size in alike) < TINY_FILE
                 workers = min(2, engine.threads) if are_tiny else engine.threads
                 for events in ordered_map(alone, (task for task, _ in alike), workers):

@@ -7,7 +7,7 @@ with --flatten, and --batch-size cuts each group into minibatches.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -79,12 +79,12 @@ class Batching:
     def label(self) -> str:
         return self.path if self.name is None else f"{self.path}:{self.name}"
 
-    @property
+    @cached_property
     def row_shape(self) -> tuple[int, ...]:
         """The shape of γ, β and a mask."""
         return (*self.shape[:-2], self.shape[-1 if self.reading.transpose else -2])
 
-    @property
+    @cached_property
     def cols(self) -> int:
         return self.shape[-2 if self.reading.transpose else -1] + self.reading.append_ones
 
@@ -100,25 +100,25 @@ class Batching:
         is_double = self.stored_type.startswith(("float64", "float128"))
         return np.dtype(np.float64 if is_double else np.float32)
 
-    @property
+    @cached_property
     def group_rows(self) -> int:
         return math.prod(self.row_shape) if self.reading.flatten else self.row_shape[-1]
 
-    @property
+    @cached_property
     def batch(self) -> int:
         return min(self.reading.batch_size or self.group_rows, self.group_rows)
 
-    @property
+    @cached_property
     def batches_per_group(self) -> int:
         return -(-self.group_rows // self.batch)
 
-    @property
+    @cached_property
     def index_shape(self) -> tuple[int, ...]:
         """The shape of λ and the scale."""
         leading = () if self.reading.flatten else self.shape[:-2]
         return (*leading, self.batches_per_group) if self.reading.batch_size else leading
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.index_shape)
 

@@ -145,7 +145,7 @@ def make_plan(
     workers = threads if backend.is_host or not threads else GPU_READERS
     # In flight but not being computed, a block is only its input and its result.
     fitting = memory // (workers * cost.footprint + EXTRA_IN_FLIGHT * 2 * cost.stored_bytes)
-    per_block = block_length(backend.block_bytes, cost.values)
+    per_block = block_length(backend.block_bytes, cost.values + backend.overhead_values)
     if backend.is_host and workers:
         per_block = min(per_block, max(-(-expected // workers), int(WORTH_A_THREAD / cost.flops)))
     per_block = max(1, min(per_block, fitting, memory // cost.footprint))
