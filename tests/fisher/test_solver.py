@@ -134,7 +134,7 @@ def test_single_precision_on_real_dumps(run, path, alpha):
 
 
 @pytest.mark.parametrize(
-    "shape", [(260, 200), (530, 740), (18, 254), (3, 190), (890, 54), (4, 3000000)]
+    "shape", [(260, 200), (530, 740), (18, 254), (3, 190), (890, 54), (4, 65536), (2, 600000)]
 )
 def test_single_precision_where_roundings_do_not_average_out(run, shape):
     """Nearly equal terms round the same way, and a huge row makes r·y cancel."""

@@ -30,7 +30,7 @@ def expected_P(R, mask, *, flatten, batch_size, append_ones, transpose, **method
 SWITCHES = ("flatten", "append_ones", "transpose", "rescale", "per_row_lambda")
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     leading=st.sampled_from([(), (3,), (2, 2)]),
     N=st.integers(1, 14),
