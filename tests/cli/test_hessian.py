@@ -85,8 +85,7 @@ def test_data_from_npz_and_hdf5(precond):
 
 
 def test_an_empty_result_says_what_was_left_out(precond):
-    text = precond("hessian", "x^(2/3) + y^2").stdout
-    assert "needs a base ≥ 0" in text
+    text = precond("hessian", "sqrt(x) + x + y^2", "--box", "1,2").stdout
     assert "no critical point where the loss is smooth" in text
     assert "--box" in text
 

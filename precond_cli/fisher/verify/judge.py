@@ -13,6 +13,8 @@ from precond_cli.fisher.stack import Panel, Stack
 from precond_cli.fisher.verify.certified import compare_certified
 from precond_cli.fisher.verify.comparison import Tolerance, compare_directly
 
+ROWS_AT_ONCE = 1 << 16  # A streamed R can have 10⁷.
+
 
 @dataclass(frozen=True)
 class RowChecks:
@@ -61,11 +63,12 @@ def judge(
         is_zero = R.backend.to_host(P.sum(lambda panel: abs(panel.X).sum(axis=(1, 2))) == 0)
         faults["zero"] = is_zero[:, None] & (comparison.row_squares > 0)
     for name, values in (stored or {}).items():
-        # By Sherman–Morrison, β = 1 + r·u.
-        expected = 1 + comparison.ru
-        if name == "gamma":
-            expected = comparison.ru / expected * (R.real_rows[:, None] - 1).astype(expected.dtype)
-        faults[name] = ~(abs(values - expected) <= rtol * abs(expected) + 1e-30)
+        faults[name] = np.empty(values.shape, bool)
+        for start in range(0, R.shape[1], ROWS_AT_ONCE):
+            run = np.s_[:, start : start + ROWS_AT_ONCE]
+            ru = comparison.ru[run]  # By Sherman–Morrison, β = 1 + r·u.
+            expected = ru / (1 + ru) * (R.real_rows[:, None] - 1) if name == "gamma" else 1 + ru
+            faults[name][run] = ~(abs(values[run] - expected) <= rtol * abs(expected) + 1e-30)
     faults = {name: rows & checked for name, rows in faults.items()}
     return RowChecks(errors, checked, faults, warnings_about(R, comparison.row_squares, method))
 

@@ -1,5 +1,6 @@
 """The functions that a formula may call, in terms of the graph's few primitives."""
 
+import re
 from collections.abc import Callable
 from fractions import Fraction
 
@@ -35,6 +36,12 @@ def _sign(g: Graph, u: int) -> int:
     return g.subtract(g.scale(2, g.apply("step", u)), g.one)
 
 
+def real_power(g: Graph, u: int, exponent: Fraction) -> int:
+    """For an exponent with an odd denominator, and u of either sign."""
+    size = g.power(g.apply("abs", u), exponent)
+    return g.multiply(_sign(g, u), size) if exponent.numerator % 2 else size
+
+
 def _gelu(g: Graph, u: int) -> int:
     erf = g.apply("erf", g.multiply(u, g.power(g.constant(2), -_HALF)))
     return g.scale(_HALF, g.multiply(u, g.add(g.one, erf)))
@@ -43,7 +50,7 @@ def _gelu(g: Graph, u: int) -> int:
 UNARY: dict[str, Unary] = {
     **{name: _primitive(name) for name, f in PRIMITIVES.items() if f.shape is not Shape.JUMP},
     "sqrt": lambda g, u: g.power(u, _HALF),
-    "cbrt": lambda g, u: g.multiply(_sign(g, u), g.power(g.apply("abs", u), Fraction(1, 3))),
+    "cbrt": lambda g, u: real_power(g, u, Fraction(1, 3)),
     "square": lambda g, u: g.power(u, 2),
     "tan": lambda g, u: g.divide(g.apply("sin", u), g.apply("cos", u)),
     "cot": lambda g, u: g.divide(g.apply("cos", u), g.apply("sin", u)),
@@ -69,6 +76,7 @@ BINARY: dict[str, Binary] = {
     "log": _logarithm,
     "hypot": lambda g, a, b: g.power(g.add(g.power(a, 2), g.power(b, 2)), _HALF),
 }
+INVERSES = {name: f"a{name}" for name in ("sin", "cos", "tan", "sinh", "tanh")}
 _ALIASES = {
     "ln": "log",
     "arctan": "atan",
@@ -88,6 +96,7 @@ _ALIASES = {
 
 
 def function_named(name: str) -> str | None:
-    """The function that a name stands for, in any case: ReLU, Sin, ln."""
+    """The function that a name stands for, in any case: ReLU, Sin, ln, log_2."""
+    name = re.sub("^log_(?:[0-9]+|e)$", "log", name)
     known = _ALIASES.get(name.lower(), name.lower())
     return known if known in UNARY or known in BINARY else None

@@ -1,4 +1,4 @@
-"""A formula's text as tokens, from a keyboard, a slide, Python or LaTeX."""
+"""A formula's text as tokens, from a keyboard, a slide, Python, MATLAB or LaTeX."""
 
 import re
 import unicodedata
@@ -13,31 +13,56 @@ _RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻"
 _LOWER = str.maketrans(_RAISED, "0123456789+-")
 _SPELLINGS = {
     **dict.fromkeys("−–—‐‑", "-"),
-    **dict.fromkeys([*"·⋅×∗∙•", r"\cdot", r"\times"], "*"),
-    **dict.fromkeys([*"÷∕⁄", r"\div"], "/"),
-    **dict.fromkeys(["**", "ˆ"], "^"),
+    **dict.fromkeys([*"·⋅×∗∙•", ".*", r"\cdot", r"\times", r"\ast"], "*"),
+    **dict.fromkeys([*"÷∕⁄", "./", r"\div"], "/"),
+    **dict.fromkeys(["**", "ˆ", ".^"], "^"),
+    **dict.fromkeys(["∣", r"\lvert", r"\rvert", r"\vert"], "|"),
+    r"\{": "(",
+    r"\}": ")",
+    ":=": "=",
 }
-_NAMED = {"π": "pi", "√": "sqrt"}
-_FRACTIONS = "½⅓⅔¼¾"
-_LETTER = rf"(?![{_RAISED}{_FRACTIONS}πˆ])[^\W\d_]"
+_NAMED = {"π": "pi", "Pi": "pi", "PI": "pi", "√": "sqrt", "∛": "cbrt"}
+FRACTIONS = "½⅓⅔¼¾"
+_LETTER = rf"(?![{_RAISED}{FRACTIONS}πˆ])[^\W\d_]"
+_UPRIGHT = r"\\(?:text|mathrm|mathit|mathcal|operatorname)"
+_SUBSCRIPT = rf"_\{{\ *(?:\w+|{_UPRIGHT}\{{\w+\}})\ *\}}"
+_LIBRARY = r"(?:np|numpy|math|Math|torch|jnp|jax|tf|sp|sympy|scipy|special|nn|functional|F)\."
+_LAYOUT = r"left|right|[bB]igg?[lr]?|(?:display|text)style|q?quad|nonumber"
 _TOKEN = re.compile(
     rf"""
-      (?P<space>   \s+ | \$ | \\(?:left|right)(?![a-z]) | \\[,;!\ ] | [\u200b\u2061\u2062\ufeff] )
+      (?P<space>   \s+ | [$`~] | &(?==) | \\(?:{_LAYOUT})(?![a-zA-Z]) | \\[,:;!\ ()\[\]]
+                   | \\(?:begin|end)\{{(?:equation|align)\*?\}} | [\u200b\u2061\u2062\ufeff] )
     | (?P<number>  (?:[0-9]+\.?[0-9]*|\.[0-9]+) (?:[eE][-+−]?[0-9]+)? )
     | (?P<raised>  [{_RAISED}]+ )
-    | (?P<vulgar>  [{_FRACTIONS}] )
-    | (?P<sign>    \*\* | \\(?:cdot|times|div)(?![a-z]) | [-+*/^()\[\]{{}}|,=−–—‐‑·⋅×∗∙•÷∕⁄ˆ] )
-    | (?: \\ | (?:np|numpy|math|torch|jnp|sp|sympy|F)\. )?
-      (?P<name>    [π√] | {_LETTER} (?: {_LETTER} | [0-9] | _\{{\w+\}} | _ | \[[0-9]+\] )* )
+    | (?P<vulgar>  [{FRACTIONS}] )
+    | (?P<sign>    \*\* | := | \.[*/^] | \\[{{}}] | \\(?:cdot|times|ast|div|[lr]?vert)(?![a-zA-Z])
+                   | [-+*/^()\[\]{{}}|∣,=:@−–—‐‑·⋅×∗∙•÷∕⁄ˆ] )
+    | \.(?P<method> [a-z]\w* ) (?=\()
+    | (?P<command> (?:{_LIBRARY})+ \w+ )
+    | (?P<upright> {_UPRIGHT}\{{[a-zA-Z]+\}} (?: {_SUBSCRIPT} | _[0-9]+ | _[a-zA-Z] )? )
+    | (?P<tex>     \\[a-zA-Z]+ (?: {_SUBSCRIPT} | _[0-9]+ | _[a-zA-Z] )? )
+    | (?P<word>    [π√∛]
+                   | {_LETTER} (?: {_LETTER} | [0-9] | _(?!\{{) | \[[0-9]+\] )* (?:{_SUBSCRIPT})? )
     """,
     re.VERBOSE,
 )
+# LaTeX's braces are invisible, and editors put them around brackets and before subscripts.
+_IDLE_BRACES = re.compile(r"\{([()\[\]|])\}|(?<!\^)\{(\\?[a-zA-Z]+)\}(?=_)")
+
+Kind = Literal["number", "word", "name", "command", "method", "sign", "end"]
 
 
 class Token(NamedTuple):
-    kind: Literal["number", "name", "sign", "end"]
+    """A word may be several names run together. A command is from LaTeX or from a library."""
+
+    kind: Kind
     text: str
     position: int
+    end: int
+
+    @property
+    def is_name(self) -> bool:
+        return self.kind in ("word", "name", "command")
 
 
 def syntax_error(text: str, position: int, cause: str, advice: str = "") -> InputError:
@@ -49,15 +74,21 @@ def syntax_error(text: str, position: int, cause: str, advice: str = "") -> Inpu
 
 
 def plain_name(name: str) -> str:
-    """The spelling under which a variable is known: w₁ is w1, and w_{1} is w_1."""
-    name = _NAMED.get(name, name)
-    return unicodedata.normalize("NFKC", name).replace("{", "").replace("}", "")
+    """The spelling under which a name is known: w₁ is w1, and w_{1} is w_1."""
+    name = re.sub(rf"{_UPRIGHT}|[\\{{}} ]", "", re.sub("log(?=[₀-₉])", "log_", name))
+    return _NAMED.get(name) or unicodedata.normalize("NFKC", name)
 
 
 def tokenize(text: str) -> list[Token]:
     if len(text) > MAX_LENGTH:
         raise InputError(f"the formula is longer than the limit of {MAX_LENGTH:,} characters")
-    return [*_scan(text), Token("end", "", len(text.rstrip()))]
+    bare = _IDLE_BRACES.sub(lambda found: f"  {found[1] or found[2]}", text)
+    ending = re.search(r"[.,;](?=(?:[\s$`}]|\\[\])]|\\end\{\w+\*?\})*$)", bare[-60:])
+    if ending:  # Of the sentence or the statement that held the formula.
+        at = len(bare) - len(ending.string) + ending.start()
+        bare = f"{bare[:at]} {bare[at + 1 :]}"
+    length = len(text.rstrip())
+    return [*_scan(bare), Token("end", "", length, length)]
 
 
 def _scan(text: str) -> Iterator[Token]:
@@ -66,14 +97,23 @@ def _scan(text: str) -> Iterator[Token]:
         match = _TOKEN.match(text, position)
         if not match:
             raise syntax_error(text, position, f"unexpected {text[position]!r}")
-        if match["number"]:
-            yield Token("number", match["number"].replace("−", "-"), position)
-        elif match["name"]:
-            yield Token("name", plain_name(match["name"]), position)
-        elif match["sign"]:
-            yield Token("sign", _SPELLINGS.get(match["sign"], match["sign"]), position)
-        elif match["raised"] or match["vulgar"]:
-            lowered = match[0].translate(_LOWER)
-            spelled = f"^({lowered})" if match["raised"] else f"({plain_name(lowered)})"
-            yield from (token._replace(position=position) for token in _scan(spelled))
-        position = match.end()
+        found, end = match[0], match.end()
+        match match.lastgroup:
+            case "number":
+                yield Token("number", found.replace("−", "-"), position, end)
+            case "word":
+                yield Token("word", plain_name(found), position, end)
+            case "upright":
+                yield Token("name", plain_name(found), position, end)
+            case "command" | "tex":
+                name = re.sub("^[dtc]frac$", "frac", plain_name(found.rpartition(".")[2]))
+                yield Token("command", "Pi" if found == r"\Pi" else name, position, end)
+            case "method":
+                yield Token("method", found[1:], position, end)
+            case "sign":
+                yield Token("sign", _SPELLINGS.get(found, found), position, end)
+            case "raised" | "vulgar":
+                lowered = found.translate(_LOWER)
+                spelled = f"^({lowered})" if match["raised"] else f"({plain_name(lowered)})"
+                yield from (part._replace(position=position, end=end) for part in _scan(spelled))
+        position = end

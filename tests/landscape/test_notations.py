@@ -1,0 +1,68 @@
+"""Exercises as students paste them. Each is read as Python reads its plain form, or is refused."""
+
+import math
+
+import numpy as np
+import pytest
+
+from precond_cli import InputError, critical_points
+from precond_cli.landscape.losses.loss import formula_loss
+from tests.truth import ROOT
+
+LINES = (ROOT / "tests/data/formulas.tsv").read_text("utf-8").splitlines()
+EXERCISES = [line.split("\t") for line in LINES]
+BUILT_IN = vars(math) | {"abs": abs, "max": max}
+
+
+def is_refusal(meaning):
+    return meaning.replace(" ", "").isalpha()
+
+
+@pytest.mark.parametrize(("typed", "plain"), [e for e in EXERCISES if not is_refusal(e[1])])
+def test_the_meaning_and_the_text_as_read(typed, plain):
+    loss, code = formula_loss(typed, None, {}), compile(plain, "", "eval")
+    assert set(loss.variables) == set(code.co_names) - set(BUILT_IN)
+    points = np.random.default_rng(0).uniform(0.2, 1.8, (4, len(loss.variables)))
+    expected = [eval(code, BUILT_IN | dict(zip(loss.variables, p, strict=True))) for p in points]
+    as_read = [note.removeprefix("read as ") for note in loss.notes if note.startswith("read as")]
+    for each in (loss, *(formula_loss(text, loss.variables, {}) for text in as_read)):
+        np.testing.assert_allclose(each.values(points), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("typed", "cause"), [e for e in EXERCISES if is_refusal(e[1])])
+def test_refusals(typed, cause):
+    with pytest.raises(InputError, match=cause):
+        formula_loss(typed, None, {})
+
+
+@pytest.mark.parametrize(
+    ("typed", "variables"),
+    [
+        ("f(y, x) = x - y", ("y", "x")),
+        ("f(x, y) = x^2", ("x", "y")),
+        ("L(w, b) = (w_2 + w_1 + b)^2", ("w_1", "w_2", "b")),
+        ("lambda v: v[1] * v[0]", ("v[0]", "v[1]")),
+        ("f(vx, e) = vx^2 + e", ("vx", "e")),
+    ],
+)
+def test_arguments_fix_the_variables(typed, variables):
+    assert formula_loss(typed, None, {}).variables == variables
+
+
+def test_the_data_is_not_an_argument():
+    data = {"x": np.array([1.0, 2.0]), "y": np.array([2.0, 4.0])}
+    for typed in ("L(w) = (y - wx)^2", "f(x) = (y - wx)^2"):
+        assert formula_loss(typed, None, data).values(np.array([[1.0]])) == [2.5]
+
+
+def test_an_odd_root_has_its_negative_side():
+    found = critical_points("2x - 6x^(1/3)").points
+    smooth = {round(point.at[0], 9): point.kind for point in found if point.at[0]}
+    assert smooth == {-1: "maximum", 1: "minimum"}
+
+
+def test_the_command_shows_its_reading(precond):
+    report = precond("hessian", "f(x) = xe^{-x}").stdout
+    assert "Variables: x\n" in report
+    assert "read as x*e^(-x)" in report
+    assert "Found 1 maximum" in report
