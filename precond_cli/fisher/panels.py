@@ -29,9 +29,8 @@ from precond_cli.fisher.mend import (
 from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
 from precond_cli.fisher.stack import Panel, Rows, Stack
 
-WritePanel = Callable[
-    [NDArray[Any], int, int], None
-]  # Values, and the row and column of the first.
+# It takes values, and the row and the column of the first.
+WritePanel = Callable[[NDArray[Any], int, int], None]
 
 
 class Measured(NamedTuple):
@@ -151,11 +150,8 @@ def _stream(R: Stack, method: Method, dtype: DTypeLike, write: WritePanel) -> Di
     solution = _inverted(R, method)
     solution = _rescaled(solution) if method.rescale else solution
     weights = _write_panels(solution, dtype, write)
-    if (
-        R.is_wide
-        and not solution.measured
-        and (redone := solution.mend(slice(0, R.shape[1]), weights))
-    ):
+    is_unchecked = R.is_wide and not solution.measured
+    if is_unchecked and (redone := solution.mend(slice(0, R.shape[1]), weights)):
         _write_panels(solution._replace(measured=Measured(None, weights, redone)), dtype, write)
     return solution.diagnostics(weights, dtype)
 

@@ -18,6 +18,7 @@ ACCEPTED = 2e-7  # The last correction, relative to the row, is about the error 
 MAX_CONDITION = 1e15  # Past this the inverse is noise, and a small correction proves nothing.
 MAX_SEPARATE_SOLVES = 64
 PROBES = 4
+SMALL_SQUARE = 1e-280  # Under this, a row's sums may have lost terms to underflow.
 VALUES_AT_ONCE = 1 << 15
 
 
@@ -105,9 +106,8 @@ def whitened_rows(inverse: Inverse, i: int, R: Stack, mu: Array, r: Array) -> tu
     """
     W = inverse.factor(i)
     if (known := inverse.whitened.get(i)) is None:
-        ZZ = sum(
-            Z.T @ Z for _, _, X in R for part in _runs_of(X[0]) for Z in [exact_product(part, W)]
-        )
+        parts = (exact_product(X[0, run], W) for _, _, X in R for run in _runs_of(X[0]))
+        ZZ = sum(Z.T @ Z for Z in parts)
         known = ZZ, W @ W.T
         inverse.whitened = {i: known}
     (ZZ, WW), z = known, exact_product(r, W)
@@ -125,9 +125,9 @@ def whitened_rows(inverse: Inverse, i: int, R: Stack, mu: Array, r: Array) -> tu
     return u, ru, of_v * WW.trace() ** 0.5 * norms(v) / norms(u).clip(1e-300, None)
 
 
-def _runs_of(X: Array) -> Iterator[Array]:
+def _runs_of(X: Array) -> Iterator[slice]:
     length = max(1, VALUES_AT_ONCE // X.shape[1])
-    return (X[start : start + length] for start in range(0, len(X), length))
+    return (slice(start, start + length) for start in range(0, len(X), length))
 
 
 def cheaply_refined(
@@ -138,10 +138,10 @@ def cheaply_refined(
     u, ru, error = xp.empty((len(rows), D)), xp.empty(len(rows)), xp.full(len(rows), np.inf)
     # A few rows are cheaper one by one, at O(N D) each.
     if not R.is_wide and (len(rows) > D or i in inverse.whitened or not R.is_whole):
-        r, length = R.take(rows), max(1, VALUES_AT_ONCE // D)
-        for part in (slice(start, start + length) for start in range(0, len(rows), length)):
+        r = R.take(rows)
+        for part in _runs_of(r):
             u[part], ru[part], error[part] = whitened_rows(inverse, i, R, mu[part], r[part])
-        error[dots(u, u)[:, 0] < 1e-280] = np.inf
+        error[dots(u, u)[:, 0] < SMALL_SQUARE] = np.inf
     return u, ru, np.flatnonzero(~R.backend.to_host((error <= accepted) & (ru >= 0)))
 
 

@@ -16,6 +16,7 @@ from precond_cli.backends.base import Array, diagonal
 from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR
 from precond_cli.fisher.panels import Solution
 from precond_cli.fisher.refine import (
+    SMALL_SQUARE,
     approximate_solver,
     cheaply_refined,
     dots,
@@ -25,7 +26,7 @@ from precond_cli.fisher.refine import (
     times_definition,
 )
 from precond_cli.fisher.stack import Panel, Rows, Stack
-from precond_cli.fisher.verify.comparison import DD, QQ, RR, SMALL_SQUARE, Comparison, Tolerance
+from precond_cli.fisher.verify.comparison import DD, QQ, RR, Comparison, Tolerance
 from precond_cli.fisher.verify.direct import direct_rows, is_unchanged
 
 CERTAIN = 1e-6  # No reference row may have a looser bound.

@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 from precond_cli.backends.base import Array
 from precond_cli.errors import InputError, parameter
 from precond_cli.fisher.method import Method, require_positive
-from precond_cli.fisher.refine import directions, dots
+from precond_cli.fisher.refine import SMALL_SQUARE, directions, dots
 from precond_cli.fisher.stack import Rows, Stack
 from precond_cli.fisher.verify.direct import direct_rows, is_unchanged
 
 DEFAULT_RTOL = 1e-4
 # The order of what `row_sums` gives: q is the reference, and d = p − q.
 DD, DQ, QQ, RQ, RR, RD = range(6)
-SMALL_SQUARE = 1e-280  # Under this, a row's sums may have lost terms to underflow.
 
 
 @dataclass(frozen=True)

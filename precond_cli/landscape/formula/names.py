@@ -136,9 +136,9 @@ class Words:
         token, before = self._tokens[at], self._tokens[max(at - 1, 0)]
         if len({*letters}) > 1 and any({*letters} <= {*family} for family in _FAMILIES):
             return True
-        if len(letters) > 3 or any(len(stem(letter)) > 1 for letter in letters):
-            return False if len(letters) > 3 else None
-        if _NOT_PRODUCTS.fullmatch(token.text):
+        if len(letters) > 3:
+            return False
+        if _NOT_PRODUCTS.fullmatch(token.text) or any(len(stem(each)) > 1 for each in letters):
             return None
         if self._is_latex or (before.kind == "number" and before.end == token.position):
             return (len(letters) <= 2 and "e" not in letters) or None
