@@ -13,6 +13,7 @@ from precond_cli.cli.reports.report import counted, notify
 from precond_cli.errors import InputError, error_context
 
 if TYPE_CHECKING:
+    from precond_cli.jobs.losses import LossSource
     from precond_cli.landscape.losses.loss import Loss
 
 LOSS = "Loss"
@@ -38,7 +39,7 @@ Data = Annotated[
         "--data",
         group=LOSS,
         metavar="FILE",
-        help="Named arrays (.npz, HDF5). The loss is the mean over their rows.",
+        help="Named arrays (.npz, HDF5) or columns (CSV). The loss is the mean over their rows.",
     ),
 ]
 Model = Annotated[
@@ -47,7 +48,7 @@ Model = Annotated[
         "--model",
         group=LOSS,
         metavar="2-8-1",
-        help="Instead of a formula: a network's squared error on the data's x and y.",
+        help="Instead of a formula: a network that fits the data's y from its x.",
     ),
 ]
 Activation = Annotated[
@@ -55,8 +56,17 @@ Activation = Annotated[
     option(
         "--activation",
         group=LOSS,
-        metavar="tanh|sigmoid|linear",
+        metavar="tanh|sigmoid|relu|linear",
         help="Of the model's hidden layers. Default: tanh.",
+    ),
+]
+Criterion = Annotated[
+    str | None,
+    option(
+        "--loss",
+        group=LOSS,
+        metavar="squared|cross-entropy",
+        help="Of the model. With cross-entropy, y holds class numbers. Default: squared.",
     ),
 ]
 Seed = Annotated[
@@ -91,27 +101,28 @@ def formula_among(context: typer.Context, words: Sequence[str] | None) -> str | 
     return words[0] if words else None
 
 
-def load(
+def source(
     formula: str | None,
     variables: str | None,
     data: str | None,
     model: str | None,
     activation: str | None,
-) -> "Loss":
-    from precond_cli.jobs.losses import LossSource, load_loss
+    criterion: str | None,
+) -> "LossSource":
+    from precond_cli.jobs.losses import LossSource
 
     names = None if variables is None else variables.replace(",", " ").split()
-    return load_loss(LossSource(formula, names, data, model, activation), notify)
+    return LossSource(formula, names, data, model, activation, criterion)
 
 
 def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
     """Read `1,2`, `x=1,y=2` or an array's address. A model takes one value for all its weights.
 
-    Typed values stay text, which `landscape.examine.coordinate` reads exactly.
+    Typed values stay text, which `landscape.exact.coordinate` reads exactly.
     """
     from precond_cli.formats.inputs import split_address
     from precond_cli.jobs.losses import load_point
-    from precond_cli.landscape.examine import coordinate
+    from precond_cli.landscape.exact import coordinate
     from precond_cli.landscape.losses.network import Network
 
     with error_context(flag):
@@ -160,7 +171,7 @@ def _in_order(items: list[str], variables: Sequence[str]) -> list[str]:
 
 def box_limits(texts: Sequence[str], loss: "Loss") -> dict[str, tuple[float, float]]:
     """Read `LO,HI` for all variables and `x=LO,HI` for one. The named ranges win."""
-    from precond_cli.landscape.examine import coordinate
+    from precond_cli.landscape.exact import coordinate
     from precond_cli.landscape.formula.tokens import plain_name
 
     general, named = {}, {}

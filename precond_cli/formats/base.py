@@ -7,7 +7,7 @@ its other axes, in C order, give the rows. A 1-D array is one row, and a 0-D arr
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -43,6 +43,7 @@ class StoredArray(ABC):
     files: tuple[str, ...] = ()  # The file itself, and those that it links to for these values.
     settings = NO_SETTINGS  # What a result file records.
     may_lack_values = False  # If so they read as NaN, and `require_present` must see what is used.
+    is_column = False  # Of a table in text.
     fault: PrecondError | None = None  # Why it cannot be read, though its shape and type are known.
 
     @property
@@ -112,6 +113,7 @@ class Contents(NamedTuple):
     settings: Mapping[str, Scalar] = NO_SETTINGS
     find: Callable[[str], Entry | None] = lambda name: None  # A shortcut past `entries`.
     may_link: bool = False  # To other files.
+    columns: Sequence[Entry] = ()  # Of a table with a header.
 
 
 class ArraySink(ABC):

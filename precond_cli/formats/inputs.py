@@ -53,15 +53,20 @@ def files_behind(addresses: Iterable[str | None]) -> Iterator[str]:
 
 @contextmanager
 def open_arrays(
-    address: str, *, min_dims: int = 2, notify: Notify
+    address: str, *, min_dims: int = 2, by_column: bool = False, notify: Notify
 ) -> Iterator[Iterator[StoredArray]]:
-    """The arrays, one by one. Those that are seekable can be read until the context closes."""
+    """The arrays, one by one. Those that are seekable can be read until the context closes.
+
+    `by_column` takes a table with a header as its named columns.
+    """
     path, pattern = split_address(address)
     with ExitStack() as cleanup:
         with error_context(path):
             if re.match(r"(ark|scp)(,\w+)*:", path) and not os.path.lexists(path):
                 raise InputError("no such file", hint="name an archive without ark:, or use -")
             contents = open_contents(path, cleanup)
+        if by_column and contents.columns:
+            contents = contents._replace(entries=contents.columns)
         arrays = _Selection(path, pattern, contents, min_dims, notify).arrays()
         try:
             yield arrays

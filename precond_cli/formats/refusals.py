@@ -51,15 +51,22 @@ def _pickle(path: str) -> InputError:
     return InputError(cause, hint=f"if you trust it, convert it: {_python(code)}")
 
 
-def _table(path: str, head: bytes) -> InputError:
-    options = next((f", delimiter={mark!r}" for mark in ";," if mark.encode() in head), "")
-    code = f"import numpy; numpy.save('R.npy', numpy.loadtxt({path!r}{options}, ndmin=2))"
-    cause = "this is text, not an array file"
-    return InputError(cause, hint=f"if it is a table of numbers, convert it: {_python(code)}")
+def is_other_text(head: bytes) -> bool:
+    """Whether a file that begins with `head` is text, and of no kind that is known here."""
+    is_binary = re.search(rb"[\0-\x08\x0e-\x1f]|^\x93|^\x89", head)
+    return not is_binary and _known_kind("", head) is None
 
 
 def unreadable(path: str, head: bytes) -> InputError:
     """Why a file that begins with `head` is in none of our formats."""
+    return _known_kind(path, head) or InputError(
+        "unknown format, or a truncated or damaged file",
+        hint="the formats are .npy, .npz, HDF5, MATLAB v7.3, safetensors, PyTorch's, Kaldi's "
+        "and tables in text",
+    )
+
+
+def _known_kind(path: str, head: bytes) -> InputError | None:
     quoted = shlex.quote(path)
     if not head:
         return InputError("the input is empty")
@@ -80,9 +87,6 @@ def unreadable(path: str, head: bytes) -> InputError:
     if _KALDI_SCRIPT.match(head):
         hint = f"let Kaldi read it: copy-feats scp:{quoted} ark:- | precond precondition -"
         return InputError("this is a Kaldi script file, not an archive", hint=hint)
-    if not re.search(rb"[\0-\x08\x0e-\x1f]|^\x93|^\x89", head):
-        return _table(path, head)
-    return InputError(
-        "unknown format, or a truncated or damaged file",
-        hint="the formats are .npy, .npz, HDF5, MATLAB v7.3, safetensors and Kaldi's",
-    )
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return InputError("this text is UTF-16, not UTF-8", hint="save it as CSV UTF-8")
+    return None

@@ -56,6 +56,7 @@ READERS = (
     Reader("safetensors", _is_safetensors, needs_file=True),
     Reader("kaldi", lambda source: module("kaldi").begins(source)),
     Reader("hdf5.read", _has_user_block, needs_file=True),
+    Reader("table", lambda source: module("refusals").is_other_text(source.peek(512)), True),
 )
 OUTPUT_FORMATS = {
     "npy": OutputFormat("npy", ("npy",)),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby, product
 from statistics import median
@@ -21,6 +21,7 @@ from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.formats.storage.targets import check_target
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.descent import (
+    MAX_KEPT,
     Descent,
     Outcome,
     Schedule,
@@ -37,6 +38,7 @@ Advance = Callable[[float], None]  # Takes the share of the work that is done.
 DEFAULT_STEPS = 10_000
 MAX_STEPS = 10_000_000
 MAX_RUNS = 500
+_CELLS_DRAWN = 20_000
 _LARGEST_SIGNAL = 1e100  # The preconditioner squares these, and sums the squares.
 
 
@@ -59,9 +61,12 @@ class Grid:
     tolerance: float
     escape: bool
     best: bool
+    stop_gradient: float | None = None
+    keeps_paths: bool = True  # Otherwise only as much of each as a picture shows.
 
     def __post_init__(self) -> None:
         positive = {"alpha": self.alphas, "batch_size": self.batch_sizes, "lr": self.rates}
+        require_positive("stop_gradient", self.stop_gradient)
         for name, values in positive.items():
             for value in values:
                 require_positive(name, value)
@@ -94,9 +99,9 @@ class Grid:
             steps = self.epochs * updates_per_epoch(loss.rows, setting.batch_size)
         if steps > MAX_STEPS:
             raise InputError(f"{steps:,} steps are over the limit of {MAX_STEPS:,}")
-        return Schedule(
-            setting.lr, setting.momentum, setting.batch_size, steps, self.tolerance, self.escape
-        )
+        kept = MAX_KEPT if self.keeps_paths else max(200, _CELLS_DRAWN // len(loss.variables))
+        stops = steps, self.tolerance, self.escape, self.stop_gradient
+        return Schedule(setting.lr, setting.momentum, setting.batch_size, *stops, kept)
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,12 @@ class Run:
     setting: Hyperparameters
     seed: int
     outcome: Outcome
+    held_out: Loss | None = None
+
+    @cached_property
+    def held_out_loss(self) -> float | None:
+        value = self.held_out.values(self.points[-1:])[0] if self.held_out else math.nan
+        return float(value) if math.isfinite(value) else None
 
     @cached_property
     def points(self) -> Array:
@@ -129,8 +140,10 @@ def by_setting(runs: Iterable[Run]) -> dict[Hyperparameters, list[Run]]:
     return groups
 
 
-def run_all(loss: Loss, start: Array | None, grid: Grid, advance: Advance) -> Iterator[Run]:
-    runs = _every_run(loss, start, grid, advance)
+def run_all(
+    loss: Loss, held_out: Loss | None, start: Array | None, grid: Grid, advance: Advance
+) -> Iterator[Run]:
+    runs = (replace(run, held_out=held_out) for run in _every_run(loss, start, grid, advance))
     if not grid.best:
         yield from runs
         return

@@ -2,26 +2,33 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from precond_cli.errors import InputError, parameter
+from precond_cli.landscape.arithmetic.floats import EPSILON
 from precond_cli.landscape.arithmetic.intervals import Interval
-from precond_cli.landscape.budget import DEFAULT_SECONDS
+from precond_cli.landscape.budget import DEFAULT_SECONDS, Budget
+from precond_cli.landscape.classify.matrix import Tolerances
+from precond_cli.landscape.classify.precise import without_false_continuum
+from precond_cli.landscape.exact import coordinate, guessed
 from precond_cli.landscape.examine import examine
 from precond_cli.landscape.formula.tokens import plain_name
 from precond_cli.landscape.losses.loss import FormulaLoss, Loss, formula_loss
 from precond_cli.landscape.losses.network import Network
 from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.search.box import Search
+from precond_cli.landscape.search.everywhere import FIRST_REACH, Beyond, search_everywhere
 from precond_cli.landscape.search.networks import survey
+from precond_cli.landscape.search.polish import Polisher
 
 Range = tuple[float, float]
-DEFAULT_RANGE = (-5.0, 5.0)
+DEFAULT_RANGE = (-FIRST_REACH, FIRST_REACH)
 _MAX_BOUND = 1e100
+_FINISHING_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class CriticalPoints:
     complete: bool  # True only when it is proven that the box holds no others.
     box: tuple[Range, ...] | None  # None when one point was examined.
     notes: tuple[str, ...]
+    beyond: Beyond | None = None  # None unless the search chose its own box.
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -40,6 +48,7 @@ class CriticalPoints:
             "complete": self.complete,
             "points": [point.as_json() for point in self.points],
             "box": self.box,
+            "beyond": self.beyond and self.beyond.value,
             "notes": self.notes,
         }
 
@@ -49,47 +58,79 @@ def critical_points(
     loss: str | Loss,
     *,
     variables: Sequence[str] | None = None,
-    box: Range | Mapping[str, Range] = DEFAULT_RANGE,
+    box: Range | Mapping[str, Range] | None = None,
     at: Sequence[str | float] | None = None,
     data: Mapping[str, ArrayLike] | None = None,
     budget: float = DEFAULT_SECONDS,
     seed: int = 0,
+    gradient_tolerance: float | None = None,
 ) -> CriticalPoints:
-    """Find and classify the critical points of a formula in a box, or classify the point `at`.
+    """Find and classify the critical points of a formula, or classify the point `at`.
 
-    `box` is one range for all variables, or ranges by name. Names in `data` stand for those
-    arrays, and the loss is then the mean over their rows. `budget` is in seconds, but is counted
-    as work done, so the same call always gives the same result.
+    `box` is one range for all variables, or ranges by name; without it the search goes outwards.
+    With `at`, a gradient shorter than `gradient_tolerance` counts as zero. Names in `data` stand
+    for those arrays, and the loss is then the mean over their rows. `budget` is in seconds, but is
+    counted as work done, so the same call always gives the same result.
     """
     if isinstance(loss, str):
         loss = formula_loss(loss, variables, data or {})
     if at is not None:
-        point = examine(loss, at)
-        return CriticalPoints(loss.text, loss.variables, (point,), False, None, loss.notes)
+        point = examine(loss, at, Tolerances(gradient=gradient_tolerance).gradient)
+        points = _finished(loss, [point])
+        return CriticalPoints(loss.text, loss.variables, points, False, None, loss.notes)
+    if gradient_tolerance is not None:
+        raise InputError(f"{parameter('gradient_tolerance')} does not apply to a search")
     if not 0 < budget < math.inf:
         raise InputError("the budget must be a positive number of seconds")
-    ranges = box_ranges(loss, box)
-    bounds, notes = Interval(*np.array(ranges).T), loss.notes
+    ranges, notes, beyond = box_ranges(loss, box or DEFAULT_RANGE), loss.notes, None
+    bounds = Interval(*np.array(ranges).T)
     if isinstance(loss, Network):
-        (points, lowest), complete = survey(loss, bounds, budget, seed), False
+        (found, lowest), complete = survey(loss, bounds, budget, seed), False
         notes += ("points with the same loss and the same signs of eigenvalues are listed once",)
-        if all(lowest < 0.999 * (p.value or 0) and p.kind is not Kind.MINIMUM for p in points):
+        if all(lowest < 0.999 * (p.value or 0) and p.kind is not Kind.MINIMUM for p in found):
             notes += (
                 f"descent reached a loss of {lowest:.4g} without coming to rest in the box; "
                 "a network's loss often keeps falling as its weights grow",
             )
     else:
         assert isinstance(loss, FormulaLoss)
-        if loss.domain(bounds.reshape(1, -1))[1][0]:
-            hint = f"change {parameter('box')}"
-            raise InputError("the loss is undefined everywhere in the box", hint=hint)
-        points, complete = Search(loss, bounds, budget, seed).run()
-        if not complete and any(
-            g.kind == "kink" and loss.graph.per_row[g.node] for g in loss.guards
-        ):
+        if box:
+            found, complete = _search_box(loss, bounds, budget, seed)
+        else:
+            found, complete, reach, beyond = search_everywhere(loss, budget, seed)
+            ranges = box_ranges(loss, (-reach, reach))
+        by_row = any(g.kind == "kink" and loss.graph.per_row[g.node] for g in loss.guards)
+        if by_row and not complete:
             notes += ("the kinks of single rows of the data were not searched",)
+    points = _finished(loss, found)
+    return CriticalPoints(loss.text, loss.variables, points, complete, ranges, notes, beyond)
+
+
+def _search_box(
+    loss: FormulaLoss, box: Interval, seconds: float, seed: int
+) -> tuple[list[Point], bool]:
+    if loss.domain(box.reshape(1, -1))[1][0]:
+        hint = f"change {parameter('box')}"
+        raise InputError("the loss is undefined everywhere in the box", hint=hint)
+    # An edge such as π was rounded to a float, perhaps inwards.
+    box = Interval(box.low - 2 * EPSILON * abs(box.low), box.high + 2 * EPSILON * abs(box.high))
+    return Search(loss, box, Budget(seconds), seed).run()
+
+
+def _finished(loss: Loss, points: list[Point]) -> tuple[Point, ...]:
+    """In order, and with what is worked out only for the points that are kept."""
     points.sort(key=lambda p: [float(f"{v:.10g}") for v in (p.value or 0, *(p.at or ()))])
-    return CriticalPoints(loss.text, loss.variables, tuple(points), complete, ranges, notes)
+    if not (isinstance(loss, FormulaLoss) and loss.stationary.affords_precision):
+        return tuple(points)
+    budget = Budget(_FINISHING_SECONDS)
+    for i, point in enumerate(points):
+        if budget.exhausted:
+            break
+        points[i] = point = without_false_continuum(loss, point, budget)
+        forms = None if point.exact or not point.smooth else guessed(point.at or ())
+        if forms and Polisher(loss.stationary, budget).is_root([*map(coordinate, forms)]):
+            points[i] = replace(point, exact=forms)
+    return tuple(points)
 
 
 def box_ranges(loss: Loss, box: Range | Mapping[str, Range]) -> tuple[Range, ...]:

@@ -23,7 +23,7 @@ _ROUNDING = 1e-15
 _ARRIVED = 1e-6  # A run that stalls this close to a critical point has reached it.
 _VANISHED = "the gradient vanished"
 _MAX_ESCAPES = 100
-_MAX_KEPT = 20_000
+MAX_KEPT = 20_000
 _MAX_KEPT_ROWS = 10**8  # The loss along the path takes all the rows at each point that is kept.
 
 
@@ -31,6 +31,7 @@ class Stop(StrEnum):
     CONVERGED = "converged"
     SADDLE = "saddle"
     MAXIMUM = "maximum"
+    SMALL_GRADIENT = "small-gradient"
     STALLED = "stalled"
     OUT_OF_STEPS = "out-of-steps"
     DIVERGED = "diverged"
@@ -52,6 +53,8 @@ class Schedule:
     steps: int
     tolerance: float
     escape: bool
+    stop_gradient: float | None = None
+    kept: int = MAX_KEPT  # The most points of the path.
 
 
 class Departure(NamedTuple):
@@ -136,7 +139,7 @@ class Descent:
         self.batches = minibatches(loss.rows, schedule.batch_size, rng)
         self.batch = next(self.batches)
         self.per_epoch = updates_per_epoch(loss.rows, schedule.batch_size)
-        self.path = Path(start, min(_MAX_KEPT, max(200, _MAX_KEPT_ROWS // (loss.rows or 1))))
+        self.path = Path(start, min(schedule.kept, max(200, _MAX_KEPT_ROWS // (loss.rows or 1))))
         self.escapes: list[Departure] = []
         self.bound = _RUNAWAY * max(1, abs(start).max())
         self.step, self.seconds = 0, 0.0
@@ -152,8 +155,10 @@ class Descent:
             began = time.perf_counter()
             stopped, reason = self._advance(on_step)
             self.seconds += time.perf_counter() - began
-            point = described(self.loss, self.x)
-            if stopped in (Stop.CONVERGED, Stop.STALLED):
+            at_rest = stopped in (Stop.CONVERGED, Stop.STALLED)
+            enough = self.schedule.stop_gradient if stopped is Stop.SMALL_GRADIENT else None
+            point = described(self.loss, self.x, enough, look_around=at_rest)
+            if at_rest:
                 point = self._resting_place(point, stopped)
                 if point.kind is Kind.NOT_CRITICAL and stopped is Stop.CONVERGED:
                     self.tolerance *= min(self.tolerance, 1e-3)  # It was only a plateau.
@@ -181,6 +186,8 @@ class Descent:
             steepness = float(abs(g).max())
             if not math.isfinite(steepness):
                 return Stop.STALLED, "the gradient is not finite here"
+            if self._has_small_gradient(g):
+                return Stop.SMALL_GRADIENT, f"it is shorter than {self.schedule.stop_gradient:g}"
             carried = momentum * self.velocity
             velocity = carried - lr * g
             self.steepest = max(self.steepest, steepness)
@@ -199,6 +206,14 @@ class Descent:
             self._count_step()
             on_step(self.step)
 
+    def _has_small_gradient(self, g: Array) -> bool:
+        """That of all the data, so with small batches it is looked at once an epoch."""
+        if self.schedule.stop_gradient is None or self.step % self.per_epoch:
+            return False
+        if self.per_epoch > 1 or self.slope != self.loss.value_and_gradient:
+            g = self.loss.value_and_gradient(self.x)[1]
+        return bool(np.linalg.norm(g) < self.schedule.stop_gradient)
+
     def _count_step(self) -> None:
         self.step, self.batch = self.step + 1, next(self.batches)
         self.path.add(self.step, self.x)
@@ -211,10 +226,11 @@ class Descent:
         return point.nearby if arrived else point
 
     def _explain(self, point: Point, reason: str) -> tuple[Stop, str]:
-        if point.kind in _STOP_AT:
-            return _STOP_AT[point.kind], _VANISHED
-        at_kink = point.kind is Kind.NOT_DIFFERENTIABLE
-        return Stop.STALLED, "the loss has a kink here" if at_kink else reason
+        if not point.smooth and point.gradient is None:
+            return Stop.STALLED, "the loss has a kink here"
+        return (
+            (_STOP_AT[point.kind], _VANISHED) if point.kind in _STOP_AT else (Stop.STALLED, reason)
+        )
 
     def _escape(self, point: Point) -> bool:
         spent = self.step >= self.schedule.steps or len(self.escapes) >= _MAX_ESCAPES
@@ -239,10 +255,10 @@ def random_start(loss: Loss, rng: np.random.Generator) -> Array:
     raise InputError("the loss is undefined at every random start", hint="give --start")
 
 
-def described(loss: Loss, x: Array) -> Point:
+def described(loss: Loss, x: Array, enough: float | None, *, look_around: bool) -> Point:
     """The verdict on x. A run that diverged can end where there is none to be had."""
     try:
-        return examine(loss, x)
+        return examine(loss, x, enough, look_around=look_around)
     except (InputError, NumericalError) as error:
         value = float(loss.values(x[None])[0])
         finite = value if math.isfinite(value) else None
@@ -251,13 +267,12 @@ def described(loss: Loss, x: Array) -> Point:
 
 def step_off(loss: Loss, point: Point) -> Array | None:
     """A lower point close to a saddle or a maximum, if floats can hold one."""
-    assert point.hessian is not None
     at, way = np.array(point.at), point.way_out
     if way and way.step:
         lower = at + way.step * np.array(way.direction)
         return lower if (lower != at).any() else None
     # The most negative curvature first. A flat maximum may have none, and falls along a blend.
-    axes = np.linalg.eigh(point.hessian).eigenvectors
+    axes = np.eye(len(at)) if point.hessian is None else np.linalg.eigh(point.hessian).eigenvectors
     blend = np.random.default_rng(0).normal(size=len(at))
     directions = np.array([unit(axes[:, 0]), unit(blend)])
     tries = at + np.concatenate([step * directions for step in ESCAPE_STEPS])

@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from fractions import Fraction
 
 import numpy as np
 
 from precond_cli.errors import InputError, NumericalError
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.arithmetic.intervals import Interval
-from precond_cli.landscape.arithmetic.precise import Precise, Undefined, compute, exact, floats
+from precond_cli.landscape.arithmetic.precise import Undefined, exact, floats
 from precond_cli.landscape.budget import DEFAULT_SECONDS, Budget
 from precond_cli.landscape.classify.double import classify_proven, classify_rounded
+from precond_cli.landscape.classify.matrix import verdict_despite_noise
 from precond_cli.landscape.classify.precise import classify
-from precond_cli.landscape.formula.graph import Program
-from precond_cli.landscape.formula.parser import parse
+from precond_cli.landscape.exact import coordinate
 from precond_cli.landscape.losses.loss import FormulaLoss, Loss
-from precond_cli.landscape.point import Kind, Point
+from precond_cli.landscape.point import Escape, Kind, Point, numbers, unit
 from precond_cli.landscape.search.newton import Newton
 from precond_cli.landscape.search.polish import Polisher
 from precond_cli.landscape.search.prune import Pruner
@@ -27,24 +25,29 @@ _SAME = 1e-13  # A point this close to a critical one is that point, printed as 
 _NEXT_TO = 0.05
 
 
-def coordinate(value: str | float) -> Precise:
-    """A number, or a formula without variables such as 1/3 or pi/2. Decimals are exact."""
-    if not isinstance(value, str):
-        if math.isfinite(value):
-            return Precise.of(Fraction(repr(float(value))))
-    else:
-        with suppress(InputError, Undefined):
-            formula = parse(value)
-            if not formula.variables:
-                (number,) = compute(Program(formula.graph, [formula.root]), [])
-                if math.isfinite(float(number)):
-                    return number
-    raise InputError(f"'{value}' is not a number")
-
-
 @np.errstate(all="ignore")
-def examine(loss: Loss, at: Sequence[str | float] | Array) -> Point:
+def examine(
+    loss: Loss,
+    at: Sequence[str | float] | Array,
+    gradient_tolerance: float | None = None,
+    *,
+    look_around: bool = True,
+) -> Point:
     """If the point is not critical but one close by is, that one is its `nearby`."""
+    point = _with_neighbour(loss, at, look_around)
+    is_short = (point.gradient_norm or math.inf) < (gradient_tolerance or 0)
+    if point.kind is not Kind.NOT_CRITICAL or not is_short or point.hessian is None:
+        return point
+    if point.nearby:  # Its verdict is sure, where a flat direction's sign here is not.
+        verdict, way_out = point.nearby.classification, point.nearby.way_out
+        return replace(point, **verdict._asdict(), way_out=way_out)
+    verdict, way_out = verdict_despite_noise(np.array(point.eigenvalues[::-1])), None
+    if verdict.kind is Kind.SADDLE:
+        way_out = Escape(numbers(unit(np.linalg.eigh(point.hessian).eigenvectors[:, 0])))
+    return replace(point, **verdict._asdict(), way_out=way_out)
+
+
+def _with_neighbour(loss: Loss, at: Sequence[str | float] | Array, look_around: bool) -> Point:
     if len(at) != len(loss.variables):
         raise InputError(f"the loss has {len(loss.variables)} variables, but {len(at)} values came")
     x, budget = [coordinate(value) for value in at], Budget(DEFAULT_SECONDS)
@@ -64,7 +67,7 @@ def examine(loss: Loss, at: Sequence[str | float] | Array) -> Point:
         if np.isnan(loss.values(place[None])[0]):
             raise InputError("the loss is undefined at this point")
         point = classify_rounded(loss, place, budget)
-        if point.kind is not Kind.NOT_DIFFERENTIABLE and point.representable:
+        if look_around and point.smooth and point.representable:
             nearby = _roughly_near(loss, place, reach, budget)
     if not point.representable:
         raise NumericalError("the loss or its derivatives overflow at this point")

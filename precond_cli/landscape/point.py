@@ -91,12 +91,15 @@ class Point:
     basis: Basis
     reason: str  # What the verdict rests on, in words.
     gradient: tuple[float, ...] | None = None
-    eigenvalues: tuple[float, ...] = ()  # Largest first; those judged to be zero are 0.
+    eigenvalues: tuple[float, ...] = ()  # Largest first; 0 where rounding accounts for it.
     degenerate: bool = False
     way_out: Escape | None = None
     continuum: int = 0
     hessian: Array | None = field(default=None, compare=False, repr=False)
     nearby: "Point | None" = None  # The critical point next to one that is not.
+    smooth: bool = True  # False at a kink, which has no Hessian.
+    exact: tuple[str, ...] | None = None  # `at` as formulas, such as 4/3.
+    distance: float | None = None  # For a dumped Hessian: the length of Newton's step.
 
     @property
     def classification(self) -> Classification:
@@ -141,8 +144,20 @@ class Point:
             "escape_drop": self.way_out and self.way_out.drop,
             "continuum": self.continuum,
             "reason": self.reason,
+            "smooth": self.smooth,
+            "exact": self.exact,
         }
         return fields | ({"nearby": self.nearby.as_json()} if self.nearby else {})
+
+
+def second_order(lowest: float, highest: float) -> Classification:
+    """The verdict on a critical point by its extreme eigenvalues."""
+    if highest > 0 > lowest:
+        return Classification(Kind.SADDLE, Basis.SECOND_ORDER, "the eigenvalues have both signs")
+    if lowest > 0 or highest < 0:
+        sign, word = (1, "positive") if lowest > 0 else (-1, "negative")
+        return Classification(extremum(sign), Basis.SECOND_ORDER, f"every eigenvalue is {word}")
+    return _SINGULAR
 
 
 def point_from_spectrum(
@@ -159,16 +174,7 @@ def point_from_spectrum(
     Where the signs do not decide, the point is `undecided`, and the caller may look further.
     """
     eigenvalues = numbers(rising_eigenvalues)[::-1]
-    top, bottom = eigenvalues[0], eigenvalues[-1]
-    if not is_critical:
-        found = NOT_CRITICAL
-    elif top > 0 > bottom:
-        found = Classification(Kind.SADDLE, Basis.SECOND_ORDER, "the eigenvalues have both signs")
-    elif bottom > 0 or top < 0:
-        sign, word = (1, "positive") if bottom > 0 else (-1, "negative")
-        found = Classification(extremum(sign), Basis.SECOND_ORDER, f"every eigenvalue is {word}")
-    else:
-        found = _SINGULAR
+    found = second_order(eigenvalues[-1], eigenvalues[0]) if is_critical else NOT_CRITICAL
     return Point(
         None if at is None else numbers(at),
         value,

@@ -1,9 +1,11 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 SAMPLES = Path(__file__).parents[2] / "sample_data"
+DUMPS = Path(__file__).parents[1] / "data" / "hessians"
 
 
 def with_spectrum(eigenvalues, dtype=np.float64):
@@ -32,16 +34,54 @@ def test_a_stack(precond, device, dtype):
     assert escape @ stack[2] @ escape == pytest.approx(-0.51, rel=1e-5)
 
 
-def test_zero_follows_the_stored_type(precond):
+def test_noise_cannot_decide_unless_every_digit_is_trusted(precond):
     H = with_spectrum([1, -1e-10])
     np.savez("H.npz", double=H, single=H.astype(np.float32), huge=1e300 * H, whole=[[2, 1], [1, 2]])
-    kinds = {p["name"]: p["kind"] for p in precond.json("hessian", "--matrix", "H.npz")}
-    assert kinds == {
-        "double": "saddle",
-        "single": "undecided",
-        "huge": "saddle",
-        "whole": "minimum",
-    }
+    for options, of_doubles in [((), "undecided"), (("--zero-tolerance", 0), "saddle")]:
+        points = precond.json("hessian", "--matrix", "H.npz", *options)
+        assert [p["kind"] for p in points] == [of_doubles, "undecided", of_doubles, "minimum"]
+        assert points[0]["eigenvalues"] == pytest.approx([1, -1e-10], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kinds", "size"),
+    [
+        ("steps-H.npz --gradient steps-g.h5", ["not-critical", "minimum"], 2),
+        ("unconverged.npz:H --gradient unconverged.npz:g", ["not-critical"], 2),
+        ("unconverged.npz:H --gradient unconverged.npz:g --gradient-tolerance 2", ["minimum"], 2),
+        ("converged.npz:H --gradient converged.npz:g", ["minimum"], 4),
+        ("water.npy", ["undecided"], 9),
+        ("softmax.npy", ["undecided"] * 6, 3),
+        ("finite-difference.npy", ["undecided"], 39),
+        ("badly-scaled.npy", ["minimum"], 3),
+        ("autodiff-3x2.npy", ["minimum"], 6),
+        ("water-blocks.npy", ["undecided"], 9),
+        ("h2-blocks.npy --layout blocks", ["undecided"], 6),
+    ],
+)
+def test_real_dumps(precond, arguments, kinds, size):
+    shutil.copytree(DUMPS, ".", dirs_exist_ok=True)
+    points = precond.json("hessian", "--matrix", *arguments.split())
+    assert [(p["kind"], len(p["eigenvalues"])) for p in points] == [(k, size) for k in kinds]
+    for point in points:
+        assert point["kind"] != "undecided" or "As noise, that leaves" in point["reason"]
+    if "converged" in arguments:
+        dump = np.load(arguments.partition(":")[0])
+        step = np.linalg.solve(dump["H"].astype(float), dump["g"])
+        assert points[0]["distance"] == pytest.approx(np.linalg.norm(step), rel=1e-4)
+
+
+def test_two_layouts_are_not_chosen_between(precond):
+    refusal = precond("hessian", "--matrix", DUMPS / "h2-blocks.npy", code=2).stderr
+    assert "stack and blocks" in refusal
+    assert "--layout" in refusal
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_trained_network_is_a_minimum(precond, dtype):
+    np.save("H.npy", with_spectrum(np.geomspace(3e-5, 0.5, 20), dtype))
+    np.save("g.npy", np.full(20, 4e-5 / 20**0.5, dtype))
+    precond("hessian", "--matrix", "H.npy", "--gradient", "g.npy", "--expect", "minimum")
 
 
 def test_the_gradient_is_assumed_zero_unless_given(precond):
@@ -65,7 +105,7 @@ def test_the_samples_from_a_pipe(precond):
 @pytest.mark.parametrize(
     ("H", "g", "cause"),
     [
-        ([[1, 0.001], [0, 1]], [0, 0], "H.npy: the matrix is not symmetric"),
+        ([[1, 0.5], [0, 1]], [0, 0], "H.npy: the matrix is not symmetric"),
         (np.ones((2, 3)), [0, 0], "H.npy: a Hessian is square"),
         ([np.eye(2), np.full((2, 2), np.nan)], np.zeros((2, 2)), "H.npy[1]: the matrix holds NaN"),
         (np.eye(2), [0, 0, 0], "g.npy: the gradient has shape (3,)"),

@@ -48,7 +48,9 @@ def follow(precond):
             printed = [split(line) for line in outputs[-1]]
             for words, figures in map(split, shown):
                 # Training near the largest stable rate magnifies a processor's rounding.
-                near = pytest.approx(figures, rel=0.1 if "2-8-1" in command else 1e-3)
+                near = pytest.approx(
+                    figures, rel=0.1 if re.search("2-8-1|2-16-1|relu", command) else 1e-3
+                )
                 assert (words, near) in printed, done.stdout
         return outputs
 
@@ -59,6 +61,19 @@ def test_a_saddle_and_its_escape(follow):
     stuck, escaped = follow("A saddle and its escape")
     assert "  verdict        saddle" in stuck
     assert any(line.startswith("  verdict        minimum") for line in escaped)
+
+
+def test_trained_networks_are_not_at_minima(follow):
+    (lines,) = follow("Are trained networks at minima?")
+    assert column(lines, "ratio")[0] < 0.3
+    assert Path("ratio.png").stat().st_size
+
+
+def test_flatter_points_do_not_generalise_better(follow):
+    (lines,) = follow("Do small batches generalise better?")
+    sharpness, held_out = column(lines, "sharpness"), column(lines, "held-out")
+    assert sharpness == sorted(sharpness)
+    assert held_out[0] > held_out[-1]
 
 
 def test_momentum_crosses_a_shallow_dip(follow):

@@ -228,16 +228,9 @@ def test_pickles_are_never_loaded():
     assert not Path("unpickled").exists()
 
 
-@pytest.mark.parametrize(
-    ("path", "save"),
-    [
-        ("my table.txt", lambda path: np.savetxt(path, R)),
-        ("it's $HOME.csv", lambda path: np.savetxt(path, R, delimiter=",")),
-        ("R.pkl", lambda path: Path(path).write_bytes(pickle.dumps(R))),
-    ],
-)
-def test_the_line_in_the_hint_converts_the_file(path, save):
-    save(path)
+@pytest.mark.parametrize("path", ["my R.pkl", "it's $HOME.pkl"])
+def test_the_line_in_the_hint_converts_the_file(path):
+    Path(path).write_bytes(pickle.dumps(R))
     line = refusal(path).hint.partition("convert it: python")[2]
     subprocess.run(shlex.quote(sys.executable) + line, shell=True, check=True)
     assert_array_equal(read_one("R.npy"), R)

@@ -31,7 +31,7 @@ def descend(loss, start, lr=0.05, momentum=0, batch_size=None, steps=3000, escap
         ("x^2", [1], {"lr": 1}, "out-of-steps", "not-critical", [1]),
         ("exp(-x)", [0], {"lr": 25, "steps": 50}, "out-of-steps", "not-critical", None),
         ("exp(-x^2)", [40], {}, "stalled", "not-critical", [40]),
-        ("sqrt(x^2 + y^2)", [0, 0], {}, "stalled", "not-differentiable", [0, 0]),
+        ("sqrt(x^2 + y^2)", [0, 0], {}, "stalled", "minimum", [0, 0]),
         ("log(x)", [1], {}, "diverged", "not-critical", None),
         # The second step lands on the minimum, but momentum carries it past.
         (

@@ -15,7 +15,7 @@ X, Y = sympy.symbols("x y")
 
 def assert_points(result, expected, tolerance=1e-9):
     """`expected` is a list of (place, kind)."""
-    assert len(result.points) == len(expected)
+    assert len(result.points) == len(expected), result.points
     places = np.array([point.at for point in result.points])
     for place, kind in expected:
         distances = abs(places - place).max(axis=1)
@@ -56,10 +56,10 @@ def test_known_losses(case):
         ("1e8(x + y - 1)^2 + 1e-12(x - y - 3)^2", 5, [((2, -1), "minimum")]),
         ("(y - (x + 0.8)^2 + 0.7)^2 - (x + 0.8)^8", 5, [((-0.8, -0.7), "saddle")]),
         ("(y - (x - √2)^2 - pi)^2 + (x - √2)^12", 5, [((2**0.5, np.pi), "minimum")]),
-        ("cbrt(x)^2 + y^2", 5, [((0, 0), "not-differentiable")]),
-        ("abs(x) + y^2", 5, [((0, 0), "not-differentiable")]),
-        ("max(x, y) + x^2 + y^2", 5, [((-0.25, -0.25), "not-differentiable")]),
-        ("sqrt((x-1)^2 + y^2) + x/2", 5, [((1, 0), "not-differentiable")]),
+        ("cbrt(x)^2 + y^2", 5, [((0, 0), "minimum")]),
+        ("abs(x) + y^2", 5, [((0, 0), "minimum")]),
+        ("max(x, y) + x^2 + y^2", 5, [((-0.25, -0.25), "minimum")]),
+        ("sqrt((x-1)^2 + y^2) + x/2", 5, [((1, 0), "minimum")]),
     ],
 )
 def test_awkward_losses(loss, box, expected):
@@ -78,8 +78,32 @@ def test_awkward_losses(loss, box, expected):
     ],
 )
 def test_the_absence_of_points_is_proven(loss):
-    result = critical_points(loss)
+    result = critical_points(loss, box=(-5, 5))
     assert (result.points, result.complete) == ((), True)
+
+
+@pytest.mark.parametrize(
+    ("loss", "exact", "beyond"),
+    [
+        ("(x - 5.0000001)^2", [None], "none"),
+        ("(3x - 4000)^2 + (y^2 - 2)^2 - (y - 1)^2 + y^2 - 2y", [("4000/3", "0")], "none"),
+        ("x^3 - 600x", [("10*sqrt(2)",), ("-10*sqrt(2)",)], "none"),
+        ("x log(x)", [("e^(-1)",)], "none"),
+        ("sin(x)", [("-pi/2",), ("3*pi/2",), ("-3*pi/2",), ("pi/2",)], "more"),
+        ("(1 - x y)^2", [("-1", "-1"), ("1", "1"), ("0", "0")], "unknown"),
+        ("(3x - 4.0000000000000001)^2", [None], "none"),
+    ],
+)
+def test_the_search_goes_outwards_and_spells_what_it_confirms(loss, exact, beyond):
+    result = critical_points(loss)
+    assert [point.exact for point in result.points][-len(exact) :] == exact
+    assert (result.beyond, result.complete) == (beyond, beyond == "none")
+
+
+def test_hundreds_of_points_and_an_empty_shell():
+    ackley = "-20exp(-0.2sqrt(0.5(x^2+y^2))) - exp(0.5(cos(2pi x) + cos(2pi y)))"
+    lowest = critical_points(ackley).points[0]
+    assert (lowest.at, lowest.kind, lowest.smooth) == ((0, 0), "minimum", False)
 
 
 def test_points_a_millionth_apart_are_told_apart():
@@ -104,11 +128,13 @@ def test_points_a_millionth_apart_are_told_apart():
         ("(x^2 - y)^3", {("saddle", 1): 1}),
         ("(x^2 + y^2 + z^2 - 1)^2", {("minimum", 2): 1, ("maximum", 0): 1}),
         ("sin(x + y)", {("minimum", 1): 3, ("maximum", 1): 3}),
-        ("x^2 y", {("minimum", 1): 1, ("maximum", 1): 1, ("saddle", 1): 1}),
+        ("x^2 y", {("minimum", 1): 1, ("maximum", 1): 1, ("saddle", 0): 1}),
+        ("abs(x) y", {("minimum", 1): 1, ("maximum", 1): 1, ("saddle", 0): 1}),
+        ("(x - y) abs(x - y)", {("saddle", 1): 1}),
         ("(1 - a*b*c)^2", {("minimum", 2): 4, ("saddle", 1): 1}),
         ("((x + y)(x - y^2))^2", {("minimum", 1): 1, ("maximum", 0): 1}),
         ("(x - y^2)^3 (x + y/3)", {("saddle", 1): 1, ("minimum", 0): 1}),
-        ("abs(x - y)", {("not-differentiable", 1): 1}),
+        ("abs(x - y)", {("minimum", 1): 1}),
     ],
 )
 def test_each_branch_of_a_continuum_is_reported_once(loss, expected):

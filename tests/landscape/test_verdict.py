@@ -100,10 +100,19 @@ def test_verdicts_at_the_origin_need_no_scale(loss, kind, basis):
     assert (point.kind, point.basis) == (kind, basis)
 
 
-@pytest.mark.parametrize("loss", ["abs(x) + y", "relu(x) + y^2", "sqrt(x) + y", "sqrt(x^2+y^2)^2"])
-def test_kinks(loss):
+@pytest.mark.parametrize(
+    ("loss", "kind", "smooth"),
+    [
+        ("abs(x) + y", "not-differentiable", False),
+        ("sqrt(x) + y", "not-differentiable", False),
+        ("relu(x) + y^2", "minimum", False),
+        ("-abs(x) - abs(y)", "maximum", False),
+        ("hypot(x, y)^2", "minimum", True),
+    ],
+)
+def test_kinks(loss, kind, smooth):
     point = examine(loss, [0, 0])
-    assert point.kind == "not-differentiable"
+    assert (point.kind, point.smooth) == (kind, smooth)
     json.dumps(point.as_json(), allow_nan=False)
     assert examine(loss, [1, 1]).kind == "not-critical"
 

@@ -10,7 +10,7 @@ from precond_cli.cli import loss_options, options
 from precond_cli.cli.loss_options import CONTEXT_SETTINGS
 from precond_cli.cli.options import METHOD, OUTPUT, option
 from precond_cli.cli.plots import figures
-from precond_cli.cli.reports.report import Report, progress, wrote
+from precond_cli.cli.reports.report import Report, notify, progress, wrote
 from precond_cli.errors import InputError
 
 __all__ = ["CONTEXT_SETTINGS", "EXAMPLE", "descend"]
@@ -39,6 +39,24 @@ Repeats = Annotated[int, _count("--repeats", 1, "Run each setting with N seeds, 
 Tolerance = Annotated[
     float,
     option("--tolerance", group=METHOD, metavar="G", help="A gradient this small has vanished."),
+]
+StopGradient = Annotated[
+    float | None,
+    option(
+        "--stop-gradient",
+        group=METHOD,
+        metavar="G",
+        help="Stop once the whole data's gradient is shorter than this.",
+    ),
+]
+HeldOut = Annotated[
+    str | None,
+    option(
+        "--held-out",
+        group=loss_options.LOSS,
+        metavar="FILE|FRACTION",
+        help="Rows that are not trained on, for a loss of their own.",
+    ),
 ]
 Escape = Annotated[
     bool, option("--escape", group=METHOD, help="Step off a saddle or a maximum, and go on.")
@@ -90,10 +108,13 @@ def descend(
     data: loss_options.Data = None,
     model: loss_options.Model = None,
     activation: loss_options.Activation = None,
+    criterion: loss_options.Criterion = None,
+    held_out: HeldOut = None,
     start: Start = None,
     steps: Steps = None,
     epochs: Epochs = None,
     tolerance: Tolerance = 1e-8,
+    stop_gradient: StopGradient = None,
     escape: Escape = False,
     precondition: Precondition = False,
     seed: loss_options.Seed = 0,
@@ -119,7 +140,8 @@ def descend(
     from precond_cli.formats.storage.atomic import Drafts
     from precond_cli.formats.storage.targets import is_stdout
     from precond_cli.jobs.descend import Grid, checked_format, run_all, save
-    from precond_cli.landscape.examine import coordinate
+    from precond_cli.jobs.losses import hold_out, load_loss
+    from precond_cli.landscape.exact import coordinate
 
     formula = loss_options.formula_among(context, words)
     if alpha is not None and not precondition:
@@ -139,14 +161,19 @@ def descend(
         tolerance=tolerance,
         escape=escape,
         best=best,
+        stop_gradient=stop_gradient,
+        keeps_paths=output is not None,
     )
-    inputs = [data, start]
+    inputs = [data, start, held_out]
     figures.check_plot(plot, force=force, inputs=inputs)
     if output is not None:
         format = checked_format(output, format, grid, force=force, inputs=inputs)
         if plot is not None and os.path.realpath(plot) == os.path.realpath(output):
             raise InputError("-o and --plot name the same file", where=plot)
-    loss = loss_options.load(formula, variables, data, model, activation)
+    source = loss_options.source(formula, variables, data, model, activation, criterion)
+    loss, unseen = load_loss(source, notify), None
+    if held_out is not None:
+        loss, unseen = hold_out(loss, source, held_out, seed, notify)
     x = None
     if start is not None:
         values = loss_options.point_values(start, loss, "--start")
@@ -155,7 +182,7 @@ def descend(
     report = Report(as_json=as_json, quiet=quiet, to_stderr=bool(output and is_stdout(output)))
     runs = []
     with progress("Descending", quiet=quiet) as advance:
-        for run in run_all(loss, x, grid, advance):
+        for run in run_all(loss, unseen, x, grid, advance):
             report.record(json_of(run))
             runs.append(run)
     show_runs(report, grid, runs)

@@ -10,11 +10,11 @@ from precond_cli.cli import loss_options, options
 from precond_cli.cli.loss_options import CONTEXT_SETTINGS
 from precond_cli.cli.options import METHOD, REPORT, option
 from precond_cli.cli.plots import figures
-from precond_cli.cli.reports.report import Report, printable
+from precond_cli.cli.reports.report import Report, notify, printable
 from precond_cli.errors import ExitCode, InputError, error_context
 
 if TYPE_CHECKING:
-    from precond_cli.jobs.runner.plan import Resources
+    from precond_cli.jobs.runner.batch import Job
     from precond_cli.landscape.point import Kind
 
 __all__ = ["CONTEXT_SETTINGS", "EXAMPLE", "hessian"]
@@ -37,7 +37,7 @@ Box = Annotated[
         "--box",
         group=METHOD,
         metavar="LO,HI",
-        help="Where to search; x=LO,HI for one variable. Repeatable. Default: -5,5.",
+        help="Where to search; x=LO,HI for one variable. Repeatable. Default: outwards.",
     ),
 ]
 Budget = Annotated[
@@ -57,6 +57,33 @@ Gradient = Annotated[
     str | None,
     option("--gradient", group=_DUMPS, metavar="ARRAY", help="Its gradient. Default: zero."),
 ]
+Layout = Annotated[
+    str | None,
+    option(
+        "--layout",
+        group=_DUMPS,
+        metavar="stack|autodiff|blocks",
+        help="A 4-D array is a stack, one (m, n, m, n), or one (atoms, atoms, 3, 3).",
+    ),
+]
+ZeroTolerance = Annotated[
+    float | None,
+    option(
+        "--zero-tolerance",
+        group=_DUMPS,
+        metavar="T",
+        help="An eigenvalue under T times the largest cannot decide. Default: 2e-5 to 1e-4.",
+    ),
+]
+GradientTolerance = Annotated[
+    float | None,
+    option(
+        "--gradient-tolerance",
+        group=METHOD,
+        metavar="G",
+        help="For --at and --matrix: a gradient shorter than this counts as zero.",
+    ),
+]
 Expect = Annotated[
     str | None,
     option(
@@ -75,12 +102,16 @@ def hessian(
     data: loss_options.Data = None,
     model: loss_options.Model = None,
     activation: loss_options.Activation = None,
+    criterion: loss_options.Criterion = None,
     at: At = None,
+    gradient_tolerance: GradientTolerance = None,
     box: Box = None,
     budget: Budget = None,
     seed: loss_options.Seed = 0,
     matrix: Matrix = None,
     gradient: Gradient = None,
+    layout: Layout = None,
+    zero_tolerance: ZeroTolerance = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     max_memory: options.MaxMemory = None,
@@ -101,19 +132,28 @@ def hessian(
     figures.check_plot(plot, force=force, inputs=[data, matrix, gradient, at])
     report = Report(as_json=as_json, quiet=quiet)
     if matrix is not None:
-        if formula or variables or data or model or activation or at or box or budget:
+        if formula or variables or data or model or activation or criterion or at or box or budget:
             raise InputError("--matrix takes the place of a loss and of its options")
         options.require_one_stdin(matrix, gradient)
         resources = options.resources(device, threads, max_memory)
-        kinds = _classify_dumps(matrix, gradient, resources, report, plot, force)
+        from precond_cli.jobs.hessian import ClassifyHessians
+        from precond_cli.jobs.runner.batch import Job, paired_tasks
+        from precond_cli.landscape.classify.matrix import Tolerances
+
+        operation = ClassifyHessians(Tolerances(zero_tolerance, gradient_tolerance), layout)
+        job = Job(operation, paired_tasks(matrix, gradient), resources)
+        kinds = _classify_dumps(job, matrix, report, plot, force)
     else:
-        if gradient is not None or device not in ("auto", "cpu") or threads or max_memory:
-            flags = "--gradient, --device, --threads and --max-memory"
+        given = gradient, layout, zero_tolerance, threads, max_memory
+        if any(value is not None for value in given) or device not in ("auto", "cpu"):
+            flags = "--gradient, --layout, --zero-tolerance, --device, --threads and --max-memory"
             raise InputError(f"{flags} apply only to --matrix")
+        from precond_cli.jobs.losses import load_loss
         from precond_cli.landscape.budget import DEFAULT_SECONDS
         from precond_cli.landscape.critical_points import box_ranges, critical_points
 
-        loss = loss_options.load(formula, variables, data, model, activation)
+        source = loss_options.source(formula, variables, data, model, activation, criterion)
+        loss = load_loss(source, notify)
         limits = loss_options.box_limits(box or (), loss)
         with error_context("--box"):
             ranges = box_ranges(loss, limits)
@@ -123,6 +163,7 @@ def hessian(
             at=None if at is None else loss_options.point_values(at, loss, "--at"),
             budget=DEFAULT_SECONDS if budget is None else budget,
             seed=seed,
+            gradient_tolerance=gradient_tolerance,
         )
         report.record(result.as_json())
         show_result(report, loss, result)
@@ -138,19 +179,12 @@ def hessian(
 
 
 def _classify_dumps(
-    matrix: str,
-    gradient: str | None,
-    resources: "Resources",
-    report: Report,
-    plot: str | None,
-    force: bool,
+    job: "Job", matrix: str, report: Report, plot: str | None, force: bool
 ) -> "Counter[Kind]":
     from precond_cli.cli.reports.dumps import DumpReporter
-    from precond_cli.jobs.hessian import ClassifyHessians
-    from precond_cli.jobs.runner.batch import Job, paired_tasks
 
     reporter = DumpReporter(report)
-    reporter.run(Job(ClassifyHessians(), paired_tasks(matrix, gradient), resources))
+    reporter.run(job)
     if plot is not None:
         from precond_cli.cli.plots.landscape import draw_spectra
         from precond_cli.formats.storage.atomic import Drafts

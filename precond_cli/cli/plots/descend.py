@@ -1,6 +1,7 @@
 """Pictures of descents: the loss curves, and the paths for one or two variables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,12 +12,30 @@ from precond_cli.cli.plots import figures
 from precond_cli.cli.plots.landscape import draw_contours, draw_curve, title_of
 from precond_cli.cli.reports.descend import differences, label
 from precond_cli.formats.storage.atomic import Drafts
-from precond_cli.jobs.descend import Run, by_setting
+from precond_cli.jobs.descend import Hyperparameters, Run, by_setting
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.critical_points import Range
 from precond_cli.landscape.descent import Stop
 
 _SHOWN_OF_A_RUNAWAY = 4  # Times the size of its start.
+
+
+class _Ending(NamedTuple):
+    across: str
+    up: str
+    place: Callable[[Run], tuple[float | None, float | None]]
+
+
+_RATIOS = _Ending(
+    "minimum ratio (share of positive eigenvalues)",
+    "final loss",
+    lambda run: (run.outcome.final.minimum_ratio, run.outcome.final.value),
+)
+_HELD_OUT = _Ending(
+    "sharpness (largest eigenvalue)",
+    "held-out loss",
+    lambda run: (run.outcome.sharpness, run.held_out_loss),
+)
 
 
 def draw_runs(runs: Sequence[Run], path: str, drafts: Drafts) -> None:
@@ -25,9 +44,11 @@ def draw_runs(runs: Sequence[Run], path: str, drafts: Drafts) -> None:
     palette = colormaps["tab10" if len(groups) <= 10 else "tab20"]
     colours = {setting: palette(i % palette.N) for i, setting in enumerate(groups)}
     mapped = len(loss.variables) <= 2
-    with figures.drawing(path, drafts, size=(11 if mapped else 7, 5)) as figure:
+    endings = [] if mapped or len(runs) == 1 else [_RATIOS, *[_HELD_OUT] * bool(runs[0].held_out)]
+    panels = 1 + mapped + len(endings)
+    with figures.drawing(path, drafts, size=(2.5 + 4.3 * panels, 5)) as figure:
         figure.suptitle(title_of(loss))
-        curves = figure.add_subplot(1, 1 + mapped, 1)
+        curves = figure.add_subplot(1, panels, 1)
         for (setting, group), parts in zip(groups.items(), differences(groups), strict=True):
             for run in group:
                 epochs = np.array(run.outcome.path.steps) / run.outcome.updates_per_epoch
@@ -41,6 +62,8 @@ def draw_runs(runs: Sequence[Run], path: str, drafts: Drafts) -> None:
                     label=name,
                 )
         _frame_losses(curves, runs)
+        for place, ending in enumerate(endings, 2):
+            _draw_endings(figure.add_subplot(1, panels, place), ending, runs, colours)
         if mapped:
             axes, view = figure.add_subplot(1, 2, 2), _view(runs)
             if len(view) == 2:
@@ -51,7 +74,26 @@ def draw_runs(runs: Sequence[Run], path: str, drafts: Drafts) -> None:
             for order, run in enumerate(runs):
                 _draw_path(axes, run, colours[run.setting], width=2.4 - 1.4 * order / len(runs))
         if len(groups) > 1:
-            figure.legend(loc="outside lower center", ncols=4, frameon=False)
+            figures.legend_below(figure)
+
+
+def _draw_endings(
+    axes: Axes, ending: _Ending, runs: Sequence[Run], colours: Mapping[Hyperparameters, ColorType]
+) -> None:
+    """A dot for each run, hollow if it had not come to rest."""
+    heights = []
+    for run in runs:
+        x, y = ending.place(run)
+        if x is not None and y is not None and run.outcome.stopped is not Stop.DIVERGED:
+            colour, is_cut = colours[run.setting], run.outcome.stopped is Stop.OUT_OF_STEPS
+            axes.plot(x, y, "o", color=colour, markerfacecolor="none" if is_cut else colour)
+            heights.append(y)
+    axes.set(xlabel=ending.across, ylabel=ending.up)
+    if heights and 0 < 30 * min(heights) < max(heights):
+        axes.set_yscale("log")
+    if len({run.outcome.stopped is Stop.OUT_OF_STEPS for run in runs}) > 1:
+        axes.set_title("hollow: out of steps", fontsize="medium")
+    axes.grid(alpha=0.3)
 
 
 def _drawable(losses: Array) -> Array:

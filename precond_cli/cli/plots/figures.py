@@ -59,6 +59,17 @@ def drawing(path: str, drafts: "Drafts", size: tuple[float, float] = (7, 5)) -> 
             figure.savefig(drafts.add(path).file, format=kind, metadata=_NO_DATES.get(kind))
 
 
+def legend_below(figure: "Figure") -> None:
+    """In as many columns as fit. The figure grows by the legend's height."""
+    for columns in (4, 3, 2, 1):
+        legend = figure.legend(loc="outside lower center", ncols=columns, frameon=False)
+        extent = legend.get_window_extent()
+        if extent.width < 0.98 * figure.bbox.width or columns == 1:
+            break
+        legend.remove()
+    figure.set_figheight(figure.get_figheight() + extent.height / figure.dpi)
+
+
 def _label_plainly(figure: "Figure") -> None:
     from matplotlib.ticker import LogFormatter, LogFormatterMathtext, StrMethodFormatter
 

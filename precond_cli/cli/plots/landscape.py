@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from precond_cli.cli.reports.report import printable
 from precond_cli.landscape.arithmetic.floats import Array
-from precond_cli.landscape.critical_points import CriticalPoints, Range
+from precond_cli.landscape.critical_points import DEFAULT_RANGE, CriticalPoints, Range
 from precond_cli.landscape.losses.loss import Loss
 from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.search.continua import trace
@@ -36,7 +36,7 @@ def title_of(loss: Loss) -> str:
 def draw_result(
     figure: Figure, loss: Loss, result: CriticalPoints, ranges: Sequence[Range] | None
 ) -> None:
-    """Without `ranges`, the view is the box that was searched, or the point's surroundings."""
+    """Without `ranges`, the view is the points' surroundings."""
     axes = figure.add_subplot(title=title_of(loss))
     points = [*result.points, *(point.nearby for point in result.points if point.nearby)]
     if len(loss.variables) > 2:
@@ -47,7 +47,7 @@ def draw_result(
         return
     view = (
         ranges
-        or result.box
+        or (result.box and _around(points, len(loss.variables)))
         or [(x - 2 - abs(x) / 4, x + 2 + abs(x) / 4) for x in points[0].at or ()]
     )
     if len(view) == 1:
@@ -59,6 +59,16 @@ def draw_result(
         places = np.array([point.at for point in points])
     _draw_escapes(axes, points, places)
     _mark(axes, points, places)
+
+
+def _around(points: Sequence[Point], variables: int) -> list[Range]:
+    """The usual box, or a wider one that shows every point."""
+    places = np.reshape([point.at for point in points], (-1, variables))
+    low, high = places.min(axis=0, initial=0), places.max(axis=0, initial=0)
+    if max(-low.min(), high.max()) <= DEFAULT_RANGE[1]:
+        return [DEFAULT_RANGE] * variables
+    margin = np.maximum(0.3 * (high - low), 0.15 * (high - low).max())
+    return list(zip(low - margin, high + margin, strict=True))
 
 
 def draw_curve(axes: Axes, loss: Loss, view: Range, heights: Sequence[float] = ()) -> None:

@@ -15,6 +15,7 @@ from precond_cli.landscape.point import Kind
 _IN_WORDS = {
     Stop.SADDLE: "stuck at a saddle",
     Stop.MAXIMUM: "stuck at a maximum",
+    Stop.SMALL_GRADIENT: "small gradient",
     Stop.OUT_OF_STEPS: "out of steps",
 }
 _MAX_SHOWN_ESCAPES = 5
@@ -40,6 +41,7 @@ def json_of(run: Run) -> dict[str, Any]:
             for step, point in outcome.escapes
         ],
         "sharpness": outcome.sharpness,
+        "held_out_loss": run.held_out_loss,
         "final": outcome.final.as_json(),
     }
 
@@ -78,6 +80,8 @@ def show_runs(report: Report, grid: Grid, runs: Sequence[Run]) -> None:
         return
     first, loss = runs[0], runs[0].loss
     show_loss(report, loss, loss.notes)
+    if first.held_out:
+        report.line(f"Held out: {counted(first.held_out.rows, 'row')}")
     if all((run.outcome.path.points[0] == first.outcome.path.points[0]).all() for run in runs):
         report.line(f"Start: {vector(first.outcome.path.points[0].tolist(), 6)}")
     else:
@@ -109,7 +113,8 @@ def _show_one(report: Report, run: Run) -> None:
         report.line(f"An epoch is {updates}, and took {_duration(outcome.seconds_per_epoch)}.")
     report.line()
     sharpness = [] if outcome.sharpness is None else [("sharpness", number(outcome.sharpness))]
-    show_point(report, outcome.final, sharpness)
+    unseen = [("held-out loss", _cell(run.held_out_loss, 10))] if run.held_out else []
+    show_point(report, outcome.final, sharpness + unseen)
 
 
 def _middle(values: Iterable[float | None]) -> float | None:
@@ -144,6 +149,9 @@ def _ending(runs: Sequence[Run]) -> dict[str, str]:
         cells["worst"] = _cell(max(run.score for run in runs))
     elif len(runs[0].loss.variables) <= 2:
         cells["at"] = vector(ended[0].final.at or ()) if ended else "-"
+    if runs[0].held_out:
+        unseen = (run.held_out_loss if run.score < math.inf else None for run in runs)
+        cells["held-out"] = _cell(median(math.inf if v is None else v for v in unseen), 4)
     cells["ratio"] = _cell(_middle(outcome.final.minimum_ratio for outcome in ended), 2)
     cells["sharpness"] = _cell(_middle(outcome.sharpness for outcome in ended))
     return cells

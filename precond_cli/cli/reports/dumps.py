@@ -21,6 +21,7 @@ class DumpReporter(Reporter[list[Point]]):
         super().__init__(out)
         self.kinds: Counter[Kind] = Counter()
         self.first_points: list[tuple[str, Point]] = []
+        self._doubt = ""
         self._lines: list[list[str]] = []
         self._in_array: Counter[tuple[Kind, int]] = Counter()
 
@@ -32,7 +33,10 @@ class DumpReporter(Reporter[list[Point]]):
         if self.out.wants_json:
             checks = {"gradient_assumed_zero": points[0].gradient is None, "device": done.device}
             pairs = zip(describe.identities(done), points, strict=True)
-            self.out.records(source | point.as_json() | checks for (source, _), point in pairs)
+            self.out.records(
+                source | point.as_json() | {"distance": point.distance} | checks
+                for (source, _), point in pairs
+            )
         if self.out.wants_text:
             self._show(done)
 
@@ -44,6 +48,7 @@ class DumpReporter(Reporter[list[Point]]):
             title = f"{batching.label}: {what} of {size}, {batching.stored_type}, {done.device}"
             out.line(title, "bold")
             self._in_array.clear()
+            self._doubt = ""
         if not batching.index_shape:
             show_point(out, points[0])
             return
@@ -51,11 +56,15 @@ class DumpReporter(Reporter[list[Point]]):
         for index, point in zip(batching.indices(done.first, done.count), points, strict=True):
             figures = ratio(point), signs(point), spectrum(point, 4)
             self._lines.append([",".join(map(str, index)), point.kind.value, *figures])
+            if point.kind is Kind.UNDECIDED and not self._doubt:
+                self._doubt = f"At [{self._lines[-1][0]}], the first undecided: {point.reason}."
         if done.is_last or len(self._lines) >= _LINES_AT_ONCE:
             out.table(["index", "kind", "min ratio", "+ / 0 / -", "eigenvalues"], self._lines)
             self._lines.clear()
         if done.is_last:
             out.line(f"Found {tally(self._in_array)}.")
+            if self._doubt:
+                out.line(self._doubt)
             if points[0].gradient is None:
                 out.line("The gradients were assumed zero; check them with --gradient.")
 

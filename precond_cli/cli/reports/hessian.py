@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from precond_cli.cli.loss_options import listed
 from precond_cli.cli.reports.report import Report, counted, number
-from precond_cli.landscape.point import Basis, Kind, Point
+from precond_cli.landscape.point import KINK, Basis, Kind, Point
 
 if TYPE_CHECKING:
     from precond_cli.landscape.critical_points import CriticalPoints
@@ -47,6 +47,12 @@ def _place(point: Point, digits: int) -> str:
     return f"({listed(texts)})"
 
 
+def _exactly(point: Point, digits: int) -> str:
+    """Nothing where the decimals say it all."""
+    rounded = [float(number(x, digits)) for x in point.at or ()]
+    return f"({listed(point.exact)})" if point.exact and tuple(rounded) != point.at else ""
+
+
 def ratio(point: Point) -> str:
     return "-" if point.minimum_ratio is None else number(point.minimum_ratio, 3)
 
@@ -78,7 +84,8 @@ def show_result(report: Report, loss: "Loss", result: "CriticalPoints") -> None:
     ranges = [f"[{number(low, 6)}, {number(high, 6)}]" for low, high in result.box]
     named = [f"{name} in {text}" for name, text in zip(loss.variables, ranges, strict=True)]
     alike = len(set(ranges)) == 1 and len(ranges) > 1
-    report.line(f"Box: {f'each in {ranges[0]}' if alike else listed(named)}")
+    if result.beyond != "none":
+        report.line(f"Box: {f'each in {ranges[0]}' if alike else listed(named)}")
     report.line()
     summarised = len(loss.variables) > (4 if loss.rows else _MAX_SHOWN_COORDINATES)
     if result.points:
@@ -94,33 +101,23 @@ def _show_table(report: Report, result: "CriticalPoints") -> None:
     shown = result.points[:_MAX_ROWS]
     # As few digits as tell the points apart.
     digits = next((d for d in range(4, 17) if len({_place(p, d) for p in shown}) == len(shown)), 4)
-    headers = [
-        "kind",
-        f"({listed(result.variables)})",
-        "loss",
-        "eigenvalues",
-        "ratio",
-        "escape",
-    ]
-    rows = [
-        [
-            describe(point.kind, point.continuum),
-            _place(point, digits),
-            number(point.value or 0),
-            spectrum(point),
-            ratio(point),
-            vector(point.escape, 3) if point.escape else "",
-        ]
-        for point in shown
-    ]
-    width = len(headers) - (not any(point.escape for point in result.points))
-    report.table(headers[:width], [row[:width] for row in rows])
+    columns = {
+        "kind": [describe(point.kind, point.continuum) for point in shown],
+        f"({listed(result.variables)})": [_place(point, digits) for point in shown],
+        "exactly": [_exactly(point, digits) for point in shown],
+        "loss": [number(point.value or 0) for point in shown],
+        "eigenvalues": [spectrum(point) for point in shown],
+        "ratio": [ratio(point) for point in shown],
+        "escape": [vector(point.escape, 3) if point.escape else "" for point in shown],
+    }
+    columns = {header: cells for header, cells in columns.items() if any(cells)}
+    report.table(list(columns), list(zip(*columns.values(), strict=True)))
     _mention_hidden(report, len(result.points))
     remarks: dict[str, list[str]] = {}
     for point in result.points:
         if point.basis is not Basis.SECOND_ORDER:
             remark = f"{point.reason} ({point.basis.value})"
-        elif point.kind is Kind.NOT_DIFFERENTIABLE:
+        elif not point.smooth:
             remark = point.reason
         else:
             continue
@@ -163,15 +160,20 @@ def _show_conclusion(
             report.line("--json has their coordinates.")
         elif any(point.continuum for point in result.points):
             report.line("A continuum is shown by one point of each branch.")
-    if result.complete:
-        others = "others" if result.points else "critical point"
-        where = "" if smooth else " where the loss is smooth"
+    others = "others" if result.points else "critical point"
+    where = "" if smooth else " where the loss is smooth"
+    if result.beyond == "none":
+        verb = "are" if result.points else "is"
+        report.line(f"Proven complete: there {verb} no {others}{where or ' anywhere'}.", "green")
+    elif result.beyond == "more":
+        report.line("They go on beyond the box; --box sets the range to list.", "yellow")
+    elif result.complete:
         report.line(f"Proven complete: the box holds no {others}{where}.", "green")
     else:
         report.line(
             f"Search only: the box may hold {'others' if result.points else 'some'}.", "yellow"
         )
-    if not result.points:
+    if not result.points and result.beyond is None:
         report.line("--box sets a wider range to search.", "dim")
 
 
@@ -180,6 +182,8 @@ def show_point(report: Report, point: Point, curvature: Sequence[tuple[str, str]
     fields = []
     if point.at is not None:
         fields.append(("point", vector(point.at, 10)))
+    if exactly := _exactly(point, 10):
+        fields.append(("exactly", exactly))
     if point.value is not None:
         fields.append(("loss", number(point.value, 10)))
     if point.gradient is not None:
@@ -187,6 +191,8 @@ def show_point(report: Report, point: Point, curvature: Sequence[tuple[str, str]
         fields.append(("gradient", vector(point.gradient) + length))
     elif point.at is None:
         fields.append(("gradient", "assumed zero; check it with --gradient"))
+    if point.distance:
+        fields.append(("distance", f"{number(point.distance, 2)} by Newton's step"))
     if point.hessian is not None and len(point.hessian) <= _MAX_SHOWN_HESSIAN:
         cells = [[number(entry) for entry in row] for row in point.hessian]
         width = max(len(cell) for row in cells for cell in row)
@@ -199,7 +205,7 @@ def show_point(report: Report, point: Point, curvature: Sequence[tuple[str, str]
     notes = ["degenerate"] if point.degenerate and point.kind is not Kind.NOT_CRITICAL else []
     notes += [f"on a continuum of dimension {point.continuum}"] if point.continuum else []
     fields.append(("verdict", ", ".join([point.kind.value, *notes])))
-    tested = point.kind not in (Kind.NOT_CRITICAL, Kind.NOT_DIFFERENTIABLE)
+    tested = point.kind is not Kind.NOT_CRITICAL and point.reason != KINK.reason
     fields.append(("because", point.reason + (f" ({point.basis.value})" if tested else "")))
     if way := point.way_out:
         check = ""

@@ -70,6 +70,12 @@ class Primitive(NamedTuple):
     has_kink: bool = False  # At zero. It is linear on each side, so floats compute it exactly.
     crest: float = 0  # Where a wave is highest, in turns.
 
+    @property
+    def is_exponential(self) -> bool:
+        """Whether it grows, or nears its bound, as fast as exp does."""
+        is_slow = self.shape is Shape.WAVE or self.has_kink or self.domain is not Domain.ALL
+        return not is_slow and self.numpy is not np.arctan
+
 
 _POSITIVE = 0, math.inf
 

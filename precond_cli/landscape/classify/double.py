@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -63,27 +64,35 @@ def is_stationary(loss: Loss, points: Array) -> Mask:
     return stationary & np.isfinite(loss.values(points))
 
 
-def _resolved_eigh(gradient: Array, hessian: Array) -> tuple[Array, Array]:
-    """`eigh`, with zero for each eigenvalue that the point's own error could flip."""
+def _eigh(gradient: Array, hessian: Array) -> tuple[Array, Array, Array]:
+    """The Hessian's own eigenvalues, those that a verdict may rest on, and the eigenvectors.
+
+    The first are zero where rounding accounts for them, and the second also where the point's
+    own error could flip them.
+    """
     eigenvalues, vectors = np.linalg.eigh(hessian)
     top = abs(eigenvalues).max()
     # Kantorovich's condition, with the largest curvature standing in for the third derivative.
     slack = np.minimum(abs(gradient @ vectors), _STATIONARY * top) + EPSILON * top
-    return np.where(abs(eigenvalues) > 4 * np.sqrt(slack) * np.sqrt(top), eigenvalues, 0), vectors
+    limits = max(len(gradient), 16) * EPSILON * top, 4 * np.sqrt(slack) * np.sqrt(top)
+    own, sure = (np.where(abs(eigenvalues) > limit, eigenvalues, 0) for limit in limits)
+    return own, sure, vectors
 
 
 def classify_rounded(loss: Loss, x: Array, budget: Budget) -> Point:
     value = float(loss.values(x[None])[0])
     if not loss.is_smooth_at(x):
-        return Point(numbers(x), value, *KINK)
+        sign = evident_extremum(loss, exact(x)) if isinstance(loss, FormulaLoss) else 0
+        return Point(numbers(x), value, *(by_shape(sign, 0) if sign else KINK), smooth=False)
     (gradient,), (hessian,) = loss.slopes.linearize(x[None])
     if not np.isfinite(hessian).all():
         return Point(numbers(x), math.inf, *NOT_CRITICAL)
-    eigenvalues, vectors = _resolved_eigh(gradient, hessian)
+    own, eigenvalues, vectors = _eigh(gradient, hessian)
+    figures: dict[str, Any] = {"eigenvalues": numbers(own[::-1]), "degenerate": not own.all()}
     is_critical = is_stationary(loss, x[None])[0]
     point = point_from_spectrum(x, value, gradient, eigenvalues, hessian, is_critical=is_critical)
     if not is_critical:
-        return point
+        return replace(point, **figures)
     (positive, negative), verdict, way_out = point.signs, point.classification, None
     flat = vectors[:, eigenvalues == 0]
     continuum = _dimension(loss, x, flat, budget) if point.degenerate else 0
@@ -93,7 +102,7 @@ def classify_rounded(loss: Loss, x: Array, budget: Budget) -> Point:
         direction = unit(vectors[:, 0])
         checked = checked_escapes(loss, x[None], direction[None], eigenvalues[:1])[0]
         way_out = checked or Escape(numbers(direction))
-    return replace(point, **verdict._asdict(), way_out=way_out, continuum=continuum)
+    return replace(point, **verdict._asdict(), **figures, way_out=way_out, continuum=continuum)
 
 
 def _dimension(loss: Loss, x: Array, flat: Array, budget: Budget) -> int:
@@ -161,7 +170,7 @@ def distinct(loss: Loss, hits: Array) -> Array:
         (gradient,), (hessian,) = loss.slopes.linearize(hits[i : i + 1])
         if not np.isfinite(hessian).all():
             continue
-        eigenvalues = _resolved_eigh(gradient, hessian)[0]
+        eigenvalues = _eigh(gradient, hessian)[1]
         signs = int((eigenvalues > 0).sum()), int((eigenvalues < 0).sum())
         tolerance = 1e-10 * abs(value) + 1e-18 * abs(eigenvalues).max()
         if not any(signs == other and abs(value - level) <= tolerance for level, other in seen):

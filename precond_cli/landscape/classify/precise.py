@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.arithmetic.precise import (
     Elimination,
     Matrix,
+    Precise,
     Undefined,
     Vector,
     compute,
@@ -20,11 +22,11 @@ from precond_cli.landscape.arithmetic.precise import (
 from precond_cli.landscape.budget import Budget
 from precond_cli.landscape.classify.fallbacks import Cubes, evident_extremum
 from precond_cli.landscape.classify.higher_order import Path, higher_order
-from precond_cli.landscape.formula.graph import Program
+from precond_cli.landscape.classify.kinks import active_guards, classify_kink
+from precond_cli.landscape.exact import spelled
 from precond_cli.landscape.losses.loss import FormulaLoss
 from precond_cli.landscape.point import (
     ESCAPE_STEPS,
-    KINK,
     Basis,
     Classification,
     Escape,
@@ -47,12 +49,8 @@ def classify(loss: FormulaLoss, x: Vector, budget: Budget) -> Point:
     """Raises Undefined where the loss has no value."""
     at = numbers(x)
     value = float(compute(loss.value_program, x, loss.columns)[0])
-    guards = compute(Program(loss.graph, [guard.node for guard in loss.guards]), x, loss.columns)
-    if not all(np.array(guard, dtype=object).all() for guard in guards):
-        shape = {1: ", at a lowest point", -1: ", at a highest point", 0: ""}[
-            evident_extremum(loss, x)
-        ]
-        return Point(at, value, *KINK._replace(reason=KINK.reason + shape))
+    if active_guards(loss, x):
+        return _at_kink(loss, x, budget)
     gradient, hessian = Polisher(loss.slopes, budget).linearize(x)
     curved = sorted(Elimination(hessian).columns)
     eigenvalues, steepest = _spectrum(hessian, len(curved))
@@ -71,6 +69,47 @@ def classify(loss: FormulaLoss, x: Vector, budget: Budget) -> Point:
     if verdict.kind is Kind.SADDLE and negative:
         way_out = _first_drop(loss, x, ((steepest, step) for step in ESCAPE_STEPS))
     return replace(point, **verdict._asdict(), way_out=way_out, continuum=continuum)
+
+
+def _at_kink(loss: FormulaLoss, x: Vector, budget: Budget) -> Point:
+    point = classify_kink(loss, x, budget)
+    if point.kind is Kind.SADDLE:
+        axes = np.eye(len(x)) if point.hessian is None else np.linalg.eigh(point.hessian)[1].T
+        directions = [*axes, *np.random.default_rng(0).normal(size=(8, len(x)))]
+        ways = [side * unit(direction) + 0.0 for direction in directions for side in (1, -1)]
+        falling = [way for way in ways if _first_drop(loss, x, [(way, 1e-9)])][:1]
+        point = replace(point, way_out=_first_drop(loss, x, product(falling, ESCAPE_STEPS)))
+    return point if point.kind is Kind.NOT_CRITICAL else replace(point, exact=spelled(x))
+
+
+def along_kinks(loss: FormulaLoss, point: Point, root: Vector, polisher: Polisher) -> Point:
+    """With the dimension of its set of kinks, unless it is the only saddle there."""
+    n = len(loss.variables)
+    dimension = polisher.dimension(root, n)
+    if dimension and point.kind is Kind.SADDLE:
+        places = (x[:n] for x in polisher.neighbours(root) if numbers(x[:n]) != point.at)
+        others = (classify(loss, x, polisher.budget) for x in places)
+        dimension *= any(other.kind is Kind.SADDLE for other in others)
+    return replace(point, continuum=dimension)
+
+
+def without_false_continuum(loss: FormulaLoss, point: Point, budget: Budget) -> Point:
+    """A saddle may be only the place where a continuum turns from minima to maxima."""
+    if not (point.kind is Kind.SADDLE and point.continuum and point.smooth) or all(point.signs):
+        return point
+    polisher, at = Polisher(loss.stationary, budget), exact(point.at or ())
+    if not (loss.stationary.affords_precision and (x := polisher.polish(at, 1e-6))):
+        return point
+
+    def is_saddle(place: Vector) -> bool:
+        return polisher.is_root(place) and classify(loss, place, budget).kind is Kind.SADDLE
+
+    if any(map(is_saddle, polisher.neighbours(x))):
+        return point
+    nudge = Precise.of(2.0**-16)
+    along_axes = sum(is_saddle([*x[:i], v + nudge, *x[i + 1 :]]) for i, v in enumerate(x))
+    reason = f"{point.reason}, where a continuum changes its kind"
+    return replace(point, continuum=along_axes, reason=reason)
 
 
 def _spectrum(hessian: Matrix, rank: int) -> tuple[list[float], Array]:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from precond_cli.errors import InputError
 from precond_cli.landscape.arithmetic.floats import Array, Floats, Mask, evaluate, row_count
 from precond_cli.landscape.arithmetic.intervals import Interval, enclose, outward
+from precond_cli.landscape.arithmetic.primitives import PRIMITIVES
 from precond_cli.landscape.formula import derivatives
 from precond_cli.landscape.formula.derivatives import jacobian
 from precond_cli.landscape.formula.graph import Graph, Program
@@ -21,6 +22,7 @@ from precond_cli.landscape.formula.simplify import averaged, essential
 _MAX_PRECISE_OPERATIONS = 60_000
 _MAX_PRECISE_ROWS = 64
 _MAX_PRECISE_UNKNOWNS = 24
+_MAX_EXPONENT = 30
 
 
 class System(Protocol):
@@ -67,6 +69,14 @@ class Equations:
             return True
         return False
 
+    def is_tame(self, points: Array) -> Mask:
+        """Far out, an exponential swamps the terms beside it, and the rest can cancel falsely."""
+        g = self.graph
+        nodes = (g.nodes[i] for i in g.below(self.nodes))
+        steep = [a[0] for op, a, f in nodes if op == "apply" and PRIMITIVES[f].is_exponential]
+        sizes = Program(g, [g.mean(g.apply("abs", node)) for node in steep])
+        return np.asarray((evaluate(sizes, points, self.columns) < _MAX_EXPONENT).all(axis=1))
+
     def linearize(self, points: Array) -> tuple[Array, Array]:
         result, count = evaluate(self.with_jacobian, points, self.columns), len(self.nodes)
         return result[:, :count], result[:, count:].reshape(len(points), count, self.unknowns)
@@ -93,6 +103,10 @@ class Loss(ABC):
     @abstractmethod
     def value_and_gradient(self, point: Array, rows: Rows = ALL_ROWS) -> tuple[float, Array]:
         """At one point, over these rows of the data."""
+
+    @abstractmethod
+    def on_rows(self, rows: Rows) -> "Loss":
+        """The same loss over a part of the data."""
 
     @property
     @abstractmethod
@@ -121,7 +135,7 @@ class FormulaLoss(Loss):
         self.text, self.variables, self.notes = formula.text, formula.variables, formula.notes
         if not self.variables:
             raise InputError("the formula has no variables", hint=next(iter(self.notes), None))
-        self.graph, self._body = formula.graph, formula.root
+        self.graph, self._body, self._formula = formula.graph, formula.root, formula
         if formula.columns:
             self.notes += (f"taken from the data: {', '.join(formula.columns)}",)
         self._data = [data[name] for name in formula.columns]
@@ -130,7 +144,8 @@ class FormulaLoss(Loss):
         self.guards = derivatives.guards(self.graph, self._body)
         self.has_edges = any(guard.kind == "root" for guard in self.guards)
         # Averaging ahead can cancel the very term that restricts the domain.
-        collapsed = None if self.guards else averaged(self.graph, self._body, self._data)
+        is_total = all(guard.kind == "kink" for guard in self.guards)
+        collapsed = averaged(self.graph, self._body, self._data) if is_total else None
         self.root = self.graph.mean(self._body) if collapsed is None else collapsed
         self.columns = self._data if collapsed is None else []
         self.value_program = Program(self.graph, [self.root])
@@ -142,6 +157,10 @@ class FormulaLoss(Loss):
         if not np.isfinite(evaluate(Program(graph, fixed), np.empty((1, 0)), self._data)).all():
             where = " for some rows of the data" if self._data else ""
             raise InputError(f"a part of the formula is undefined or too large{where}")
+
+    def on_rows(self, rows: Rows) -> "FormulaLoss":
+        columns = zip(self._formula.columns, self._data, strict=True)
+        return FormulaLoss(self._formula, {name: column[rows] for name, column in columns})
 
     def _gradient_of(self, node: int) -> list[int]:
         return derivatives.jacobian(self.graph, [node], len(self.variables))[0]

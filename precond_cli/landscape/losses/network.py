@@ -1,22 +1,23 @@
-"""The squared error of a small fully connected network, with exact derivatives.
+"""The loss of a small fully connected network, with exact derivatives.
 
 Layer l has a matrix W of shape (outputs, inputs + 1), with the bias last. A point is all these
 matrices, row by row. With a the layer's inputs and a 1, z = W·a; hidden layers then apply the
-activation. The loss is the mean over the rows of ‖z − y‖² for the last layer's z.
+activation. The loss is the mean over the rows of a criterion, from the last layer's z and y.
 """
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from precond_cli.errors import InputError
 from precond_cli.landscape.arithmetic.floats import Array, batches
+from precond_cli.landscape.losses.criteria import CRITERIA, Fit
 from precond_cli.landscape.losses.loss import ALL_ROWS, Loss, Rows
 
-ACTIVATIONS = ("tanh", "sigmoid", "linear")
+ACTIVATIONS = ("tanh", "sigmoid", "relu", "linear")
 MAX_PARAMETERS = 500
 _SATURATED = 60
 
@@ -33,8 +34,8 @@ class _Pass(NamedTuple):
 
     weights: list[Array]
     inputs: list[Array]  # With the column of ones.
-    slopes: list[tuple[Array, Array]]  # The activation's first two derivatives, by hidden layer.
-    errors: Array
+    slopes: list[tuple[Any, Any]]  # The activation's first two derivatives, by hidden layer.
+    fit: Fit
 
 
 def layer_sizes(text: str) -> tuple[int, ...]:
@@ -51,20 +52,29 @@ def layer_sizes(text: str) -> tuple[int, ...]:
 class Network(Loss):
     never_negative = True
 
-    def __init__(self, sizes: Sequence[int], activation: str, x: Array, y: Array) -> None:
+    def __init__(
+        self, sizes: Sequence[int], activation: str, x: Array, y: Array, criterion: str = "squared"
+    ) -> None:
         if activation not in ACTIVATIONS:
             raise InputError(f"the activation must be one of {', '.join(ACTIVATIONS)}")
+        if criterion not in CRITERIA:
+            raise InputError(f"the loss must be one of {', '.join(CRITERIA)}")
         x, y = (a[:, None] if a.ndim == 1 else a for a in (x, y))
-        for name, array, width in (("x", x, sizes[0]), ("y", y, sizes[-1])):
+        self.criterion, self._judge = criterion, CRITERIA[criterion]
+        widths = sizes[0], self._judge.target_width(sizes[-1])
+        for name, array, width in zip("xy", (x, y), widths, strict=True):
             if array.shape != (len(x), width):
                 raise InputError(
                     f"the model needs {name} of shape {(len(x), width)}, not {array.shape}"
                 )
+        self._targets = self._judge.targets(y, sizes[-1])
         activation = activation if len(sizes) > 2 else "linear"
         self.activation, self.x, self.y, self.rows = activation, x, y, len(x)
         self.sizes = tuple(sizes)
         self.shapes = [(outputs, inputs + 1) for inputs, outputs in pairwise(sizes)]
-        self.text = f"mean squared error of a {'-'.join(map(str, sizes))} {activation} network"
+        self.text = f"mean {self._judge.name} of a {'-'.join(map(str, sizes))} {activation} network"
+        ends = [0, *accumulate(rows * columns for rows, columns in self.shapes)]
+        self._spans = [slice(*pair) for pair in pairwise(ends)]
         self.variables = tuple(
             f"w{layer}_{row}_{column}" if column < columns else f"b{layer}_{row}"
             for layer, (rows, columns) in enumerate(self.shapes, 1)
@@ -74,11 +84,21 @@ class Network(Loss):
 
     def weights(self, points: Array) -> list[Array]:
         """Views of each layer's matrix, in a point or in a stack of points."""
-        ends = np.cumsum([rows * columns for rows, columns in self.shapes])
-        parts = np.split(points, ends[:-1], axis=-1)
-        return [
-            a.reshape(*a.shape[:-1], *shape) for a, shape in zip(parts, self.shapes, strict=True)
-        ]
+        layers = zip(self._spans, self.shapes, strict=True)
+        return [points[..., span].reshape(*points.shape[:-1], *shape) for span, shape in layers]
+
+    def on_rows(self, rows: Rows) -> "Network":
+        part = Network(self.sizes, self.activation, self.x[rows], self.y[rows], self.criterion)
+        part.notes = self.notes
+        return part
+
+    def is_smooth_at(self, point: Array) -> bool:
+        """A unit with no weight going out has a kink too, once that weight moves."""
+        if self.activation != "relu":
+            return True
+        forward = self._forward(point[None])
+        hidden = zip(forward.inputs[:-1], forward.weights[:-1], strict=True)
+        return all((a @ W.mT).all() for a, W in hidden)
 
     def random_point(self, rng: np.random.Generator) -> Array:
         """A layer's variance is 1/(inputs + 1)."""
@@ -87,9 +107,11 @@ class Network(Loss):
             W /= np.sqrt(W.shape[1])
         return point
 
-    def _activate(self, z: Array) -> tuple[Array, Array, Array]:
+    def _activate(self, z: Array) -> tuple[Array, Any, Any]:
         if self.activation == "linear":
-            return z, np.ones_like(z), np.zeros_like(z)
+            return z, np.ones_like(z), 0
+        if self.activation == "relu":
+            return np.maximum(z, 0), z > 0, 0
         half = 1 if self.activation == "tanh" else 0.5  # sigmoid(z) = (1 + tanh(z/2))/2
         # Clipped, or a saturated unit's slope would underflow to zero and fake a critical point.
         u = np.clip(half * z, -_SATURATED, _SATURATED)
@@ -97,21 +119,23 @@ class Network(Loss):
         return t if half == 1 else (1 + t) / 2, slope, -2 * half * t * slope
 
     def _forward(self, points: Array, rows: Rows = ALL_ROWS) -> _Pass:
-        weights, inputs, slopes = self.weights(points), [], []
-        a = np.broadcast_to(self.x[rows], (len(points), *self.x[rows].shape))
+        weights, inputs, slopes, a = self.weights(points), [], [], self.x[rows]
         for layer, W in enumerate(weights, 1):
-            inputs.append(np.concatenate([a, np.ones((*a.shape[:2], 1))], axis=2))
+            inputs.append(np.empty((len(points), a.shape[-2], W.shape[2])))
+            inputs[-1][..., :-1], inputs[-1][..., -1] = a, 1
             a = inputs[-1] @ W.mT
             if layer < len(weights):
                 a, slope, bend = self._activate(a)
                 slopes.append((slope, bend))
-        return _Pass(weights, inputs, slopes, a - self.y[rows])
+        return _Pass(weights, inputs, slopes, self._judge.fit(a, self._targets[rows]))
 
     def _backward(self, forward: _Pass) -> list[Array]:
         """Each row's error, differentiated by each layer's z."""
-        deltas = [2 * forward.errors]
+        deltas = [forward.fit.slopes]
         for W, (slope, _) in zip(forward.weights[:0:-1], forward.slopes[::-1], strict=True):
-            deltas.insert(0, deltas[0] @ W[:, :, :-1] * slope)
+            # A product over one unit is far slower through matmul.
+            back = deltas[0] * W[:, :, :-1] if W.shape[1] == 1 else deltas[0] @ W[:, :, :-1]
+            deltas.insert(0, np.multiply(back, slope, out=back))
         return deltas
 
     def _gradients(self, forward: _Pass, deltas: list[Array]) -> Array:
@@ -125,13 +149,13 @@ class Network(Loss):
     def values(self, points: Array) -> Array:
         result = np.empty(len(points))
         for part in batches(len(points), self.rows * max(map(max, self.shapes))):
-            result[part] = (self._forward(points[part]).errors ** 2).sum(axis=2).mean(axis=1)
+            result[part] = self._forward(points[part]).fit.errors.mean(axis=1)
         return result
 
     @np.errstate(all="ignore")
     def value_and_gradient(self, point: Array, rows: Rows = ALL_ROWS) -> tuple[float, Array]:
         forward = self._forward(point[None], rows)
-        value = float((forward.errors**2).sum(axis=2).mean())
+        value = float(forward.fit.errors.mean())
         return value, self._gradients(forward, self._backward(forward))[0]
 
     @np.errstate(all="ignore")
@@ -139,7 +163,7 @@ class Network(Loss):
         """The loss over these rows, and what each layer's preconditioned update is made of."""
         forward = self._forward(point[None], rows)
         layers = zip(forward.inputs, self._backward(forward), strict=True)
-        value = float((forward.errors**2).sum(axis=2).mean())
+        value = float(forward.fit.errors.mean())
         return value, [LayerSignals(a[0, :, :-1], delta[0]) for a, delta in layers]
 
     @property
@@ -166,8 +190,8 @@ class Network(Loss):
         return gradients, hessians
 
     def _summed_hessians(self, forward: _Pass, deltas: list[Array]) -> Array:
-        """Each place where two changes multiply adds a term: the square, an activation, W·a."""
-        (count, rows, _), n = forward.errors.shape, len(self.variables)
+        """Each place where two changes multiply adds a term: the criterion, an activation, W·a."""
+        (count, rows), n = forward.fit.errors.shape, len(self.variables)
         H, start = np.zeros((count, n, n)), 0
         da = np.zeros((count, rows, self.shapes[0][1] - 1, 0))  # By the earlier layers' weights.
         for layer, (W, a) in enumerate(zip(forward.weights, forward.inputs, strict=True)):
@@ -190,9 +214,10 @@ class Network(Loss):
                 curvature = deltas[layer + 1] @ forward.weights[layer + 1][:, :, :-1] * bend
                 da = dz * slope[..., None]
             else:
-                curvature = np.full(dz.shape[:3], 2.0)
-            flat = dz.reshape(count, -1, end)
-            H[:, :end, :end] += (flat * curvature.reshape(count, -1, 1)).mT @ flat
+                dz, curvature = self._judge.curvature(forward.fit, dz)
+            if curvature.any():
+                flat = dz.reshape(count, -1, end)
+                H[:, :end, :end] += (flat * curvature.reshape(count, -1, 1)).mT @ flat
             start = end
         symmetric: Array = (H + H.mT) / 2
         return symmetric
@@ -200,7 +225,8 @@ class Network(Loss):
     def narrowed(self, width: int) -> "Network":
         """With at most this many units in each hidden layer."""
         hidden = [min(size, width) for size in self.sizes[1:-1]]
-        return Network([self.sizes[0], *hidden, self.sizes[-1]], self.activation, self.x, self.y)
+        sizes = [self.sizes[0], *hidden, self.sizes[-1]]
+        return Network(sizes, self.activation, self.x, self.y, self.criterion)
 
     def widened(self, narrow: "Network", point: Array, rng: np.random.Generator) -> Array:
         """The same function as a point of this network. If it was critical, it still is.

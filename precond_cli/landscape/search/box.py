@@ -5,7 +5,6 @@ is then proven by intervals too, or confirmed in high precision, or dropped.
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from precond_cli.landscape.classify.double import (
     classify_proven,
     classify_rounded,
 )
-from precond_cli.landscape.classify.precise import classify
+from precond_cli.landscape.classify.precise import along_kinks, classify
 from precond_cli.landscape.losses.loss import Equations, FormulaLoss, System
 from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.search.continua import Group, groups, kink_systems, spread_out
@@ -40,17 +39,19 @@ _DESCENTS = 60
 _ITERATIONS = 60
 _MAX_HITS = 240
 _MAX_LEVELS = 4
+_MANY = 20
 _MAX_PROOF_CALLS = 3_000_000
 _MAX_BRANCHED = 6  # Variables, for telling branches apart without high precision.
 
 
 class Search:
-    def __init__(self, loss: FormulaLoss, box: Interval, seconds: float, seed: int) -> None:
-        self.loss, self.box, self.budget = loss, box, Budget(seconds)
+    def __init__(self, loss: FormulaLoss, box: Interval, budget: Budget, seed: int) -> None:
+        self.loss, self.box, self.budget = loss, box, budget
         self.rng = np.random.default_rng(seed)
         self.pruner = Pruner(loss, box)
         self.units = (box.high - box.low) / 10
         self.unproven: list[Point] = []
+        self._hole = 0.0  # The reach of a cube that has been searched already.
 
     def run(self) -> tuple[list[Point], bool]:
         """The points, and whether they are proven to be all."""
@@ -63,6 +64,30 @@ class Search:
             self._prune(self._share_for_pruning() * self.budget.seconds)
             if not self.pruner.complete:
                 self._explore(np.empty((0, len(self.units))))
+        return self._conclude()
+
+    def run_outside(self, hole: float, known: list[Point]) -> tuple[list[Point], bool]:
+        """The same for the shell around a cube, without the points and continua that are known.
+
+        Most shells are empty, so this gives up early where pruning makes no headway.
+        """
+        self._hole, self.unproven = hole, [point for point in known if point.continuum]
+        self.pruner.leave_out(hole)
+        seconds = _FIRST_SECONDS / (6 if self.unproven else 1) * (4 if len(known) > _MANY else 1)
+        roots = -1
+        while len(self.pruner.pending.low) and len(self.pruner.roots.low) > roots:
+            roots = len(self.pruner.roots.low)
+            self._prune(min(seconds, 0.7 * self.budget.seconds))
+            seconds *= 4
+        if not self.pruner.complete:
+            self._explore(np.empty((0, len(self.units))))
+        points, complete = self._conclude()
+        places = np.reshape([point.at for point in known], (-1, len(self.units)))
+        places = places[abs(places).max(axis=1, initial=0) > 0.999 * hole]  # On the shared edge.
+        outside = (p for p in points if abs(np.array(p.at)).max() > (1 - 1e-12) * hole)
+        return [p for p in outside if not self._same_place(places, np.array(p.at)).any()], complete
+
+    def _conclude(self) -> tuple[list[Point], bool]:
         proven, lost = self._proven_points()
         if self.pruner.complete:
             return proven, not lost
@@ -119,15 +144,27 @@ class Search:
         """Newton's hits, less those that intervals can now prove or rule out."""
         system = self.loss.stationary
         levels = sorted({p.value or 0 for p in self.unproven if p.continuum})[:_MAX_LEVELS]
-        hits = np.concatenate([extrema, self._hits(system, boxes, _STARTS // (4 if levels else 1))])
+        starts = _STARTS // (4 if self._hole else 1)
+        hits = np.concatenate([extrema, self._hits(system, boxes, starts // (4 if levels else 1))])
         for level in levels:
-            away = self._hits(Repelled(self.loss, level), boxes, _STARTS // len(levels))
+            away = self._hits(Repelled(self.loss, level), boxes, starts // len(levels))
             hits = np.concatenate([away, hits])
+        if self._hole:
+            hits = self._news(hits[system.is_tame(hits)], levels)
         if self.pruner.calls_per_proof < _MAX_PROOF_CALLS:
             hits = hits[~self.pruner.prove(Interval(hits, hits))]
         around = outward(hits - 1e-2 * self.units, hits + 1e-2 * self.units)
         possible: Mask = enclose(system.residuals, around, self.loss.columns).holds_zero().all(1)
         return hits[possible]
+
+    def _news(self, hits: Array, levels: list[float]) -> Array:
+        """In a shell: the hits that are not just a known continuum going on."""
+        hits = hits[abs(hits).max(axis=1) > self._hole]
+        # A hit is only close to its root, so its loss is known as well as the loss around it.
+        around = outward(hits - 1e-4 * self.units, hits + 1e-4 * self.units)
+        low, high = enclose(self.loss.value_program, around, self.loss.columns)
+        news: Array = hits[~((low <= levels) & (high >= levels)).any(axis=1)]
+        return news
 
     def _extrema(self) -> Array:
         """Hits from going down the loss, and up it, from starts both near the middle and far."""
@@ -177,9 +214,9 @@ class Search:
         most = max(8, min(_MAX_HITS, newton.affordable(30 * (n + 20), share=0.3)))
         hits = spread_out(hits, newton.units, most)
         # Add the points of known continua, so that their branches are not reported again.
-        before = [p for p in self.unproven if p.continuum and smooth and p.eigenvalues]
+        before = [p for p in self.unproven if p.continuum and smooth and p.smooth]
         hits = np.concatenate([np.reshape([p.at for p in before], (-1, system.unknowns)), hits])
-        if not len(hits):
+        if len(hits) == len(before):
             return
         grouped = list(groups(self.loss, newton, hits))
         claimed = {
@@ -207,7 +244,10 @@ class Search:
                 self.unproven.append(point)
 
     def _representative(self, system: Equations, group: Group) -> Point | None:
-        tries = (self._confirm(system, hit) for hit in group.hits[:3])
+        hits = group.hits[:3]
+        if group.dimension:  # Any point will do, and Newton stops a hair beside a round one.
+            hits = np.where(abs(hits - hits.round(2)) < 1e-9 * abs(hits), hits.round(2), hits)
+        tries = (self._confirm(system, hit) for hit in hits)
         point = next(filter(None, tries), None)
         if point and point.continuum > group.dimension > 0 and len(group.hits) > 1:
             # The roundest hit is often just where the branch crosses a larger one.
@@ -223,8 +263,8 @@ class Search:
         known = np.reshape([other.at for other in self.unproven], (-1, len(self.units)))
         if self._same_place(known, np.array(point.at)).any():
             return False
-        if point.kind is not Kind.NOT_DIFFERENTIABLE:
-            return smooth
+        if smooth and point.smooth:
+            return True
         # Kinks have their own systems, and a continuum of them is told by its loss alone.
         return not smooth and not self._has_continuum_like(point)
 
@@ -253,6 +293,8 @@ class Search:
             point = classify(self.loss, root[:n], self.budget)
         except Undefined:
             return None
-        if point.kind is Kind.NOT_DIFFERENTIABLE:
-            return replace(point, continuum=polisher.dimension(root, n))
-        return point if point.kind is not Kind.NOT_CRITICAL and point.representable else None
+        if point.kind is Kind.NOT_CRITICAL or not point.representable:
+            return None
+        if system is self.loss.stationary:
+            return point
+        return along_kinks(self.loss, point, root, polisher)

@@ -1,7 +1,7 @@
 """Newton in high precision: the test of whether a hit is a root, and of its set's dimension."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from fractions import Fraction
 
 import numpy as np
@@ -117,6 +117,13 @@ class Polisher:
         except Undefined:
             return 0
         return self._freedom(root, variables) or self._freedom_beside_cusp(root, variables)
+
+    def neighbours(self, root: Vector) -> Iterator[Vector]:
+        """Other roots of a continuum, close by."""
+        rng, nudge = np.random.default_rng(0), 2.0**-16 * max(1.0, _length(root))
+        for index in [*range(len(root))] * 2:
+            if moved := self._slide(root, index, [], nudge, 2.0**8 * nudge, rng):
+                yield moved
 
     def _freedom(self, root: Vector, variables: int) -> int:
         rng = np.random.default_rng(0)

@@ -48,6 +48,16 @@ class Pruner:
     def leftover(self) -> Interval:
         return join([self.pending, self.abandoned])
 
+    def leave_out(self, hole: float) -> None:
+        """Keep only the slabs around a cube of this reach."""
+        n = self.size
+        low, high = (np.tile(end, (2, n, 1)) for end in self.box)
+        done = np.tri(n, k=-1, dtype=bool)
+        low[:, done], high[:, done] = -hole, hole
+        np.fill_diagonal(high[0], -hole)
+        np.fill_diagonal(low[1], hole)
+        self.pending = Interval(low, high).reshape(2 * n, n)
+
     def run(self, budget: Budget) -> None:
         calls, cells = self.system.cost
         cells = _INTERVAL_COST * cells + self.size**3 + 60 * self.size**2 + 200
