@@ -45,7 +45,9 @@ def test_every_option_is_grouped_and_documented(precond, name):
     assert [o.opts for o in options if not (o.rich_help_panel and o.help)] == []
     flags = [flag for option in options for flag in option.opts]
     assert [flag for flag in flags if not re.search(rf"[` ]{flag}(?![\w-])", manual)] == []
-    assert f"Example: precond {name}" in precond(name, "--help", env={"NO_COLOR": "1"}).stdout
+    shown = precond(name, "--help", env={"NO_COLOR": "1"}).stdout
+    assert f"Example: precond {name}" in shown
+    assert not re.search(r"<(bool|str|int|float|list)", shown + precond("--help").stdout)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

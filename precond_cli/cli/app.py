@@ -1,16 +1,18 @@
 """The `precond` command, and its table of subcommands."""
 
+import os
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 import typer.main
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 import precond_cli
 from precond_cli.errors import ExitCode, InputError
 
 # Each is a module of `commands`, with a function of the same name and an EXAMPLE for its help.
-COMMANDS = ("precondition", "verify", "update", "sweep", "hessian", "descend")
+COMMANDS = ("precondition", "verify", "update", "sweep", "info", "hessian", "descend")
 
 
 def _show_version(wanted: bool) -> None:
@@ -28,10 +30,30 @@ def _root(
     """Kaldi's leave-one-out Fisher preconditioner, and the critical points of toy losses."""
 
 
+def _hide_types(command: Any, context: Any) -> None:
+    """Typer would show Python's types, such as <bool>, wherever no word stands for the value."""
+    for each in command.get_params(context):
+        if isinstance(each, TyperArgument) or each.metavar is None:
+            each.display_type_rich = lambda ctx: None
+
+
+class _Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_types(self, ctx)
+        super().format_help(ctx, formatter)
+
+
+class _Group(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_types(self, ctx)
+        super().format_help(ctx, formatter)
+
+
 def build(names: tuple[str, ...] = COMMANDS) -> Any:
     """The command-line parser, with these subcommands."""
     app = typer.Typer(
-        add_completion=False,
+        cls=_Group,
+        add_completion=names == COMMANDS,
         context_settings={"help_option_names": ["-h", "--help"]},
         epilog="Example: precond precondition R.npy -o result.h5",
     )
@@ -40,6 +62,7 @@ def build(names: tuple[str, ...] = COMMANDS) -> Any:
         module = import_module(f"precond_cli.cli.commands.{name}")
         app.command(
             name,
+            cls=_Command,
             epilog=f"Example: {module.EXAMPLE}",
             context_settings=getattr(module, "CONTEXT_SETTINGS", None),
         )(getattr(module, name))
@@ -51,13 +74,16 @@ def run(arguments: list[str]) -> int:
     # Building every subcommand would take longer than a small job does.
     parser = build(tuple(name for name in COMMANDS if [name] == arguments[:1]) or COMMANDS)
     try:
+        if os.environ.get("_PRECOND_COMPLETE"):  # A shell asks how the line could go on.
+            parser.main(prog_name="precond")
         # Not parser.main, which turns a closed pipe and a crash into exit 1.
         with parser.make_context("precond", arguments or ["--help"]) as context:
             parser.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
-    except SystemExit as stop:  # How Rich, printing the help, takes a closed pipe.
-        raise BrokenPipeError from stop
+    except SystemExit as stop:  # Completion ends with 0, and Rich with 1 if its pipe is closed.
+        if stop.code:
+            raise BrokenPipeError from stop
     except _USAGE_ERROR as error:
         command = error.ctx.command_path if error.ctx else "precond"
         raise InputError(error.format_message(), hint=f"see `{command} --help`") from error

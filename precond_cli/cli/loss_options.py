@@ -120,13 +120,13 @@ def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
 
     Typed values stay text, which `landscape.exact.coordinate` reads exactly.
     """
-    from precond_cli.formats.inputs import split_address
+    from precond_cli.formats.addresses import parse_address
     from precond_cli.jobs.losses import load_point
     from precond_cli.landscape.exact import coordinate
     from precond_cli.landscape.losses.network import Network
 
     with error_context(flag):
-        if re.search(r"\.[a-z]\w*(:|$)", text) and os.path.isfile(split_address(text)[0]):
+        if re.search(r"\.[a-z]\w*(:|$)", text) and os.path.isfile(parse_address(text).path):
             values: list[str | float] = load_point(text, notify).tolist()
         else:
             values = [*_in_order(_items(text), loss.variables)]

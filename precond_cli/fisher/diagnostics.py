@@ -1,6 +1,7 @@
 """What is reported of a matrix besides P: γ, β, λ, the spectrum, and notices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,9 +83,22 @@ def largest(values: NDArray[Any], count: int) -> list[int]:
     return list(candidates[(-values[candidates]).argsort(kind="stable")[:count]].tolist())
 
 
-def name_rows(rows: NDArray[Any]) -> str:
+def largest_of_each(
+    values: NDArray[Any], real: NDArray[np.bool_] | None, count: int
+) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """(B, N) → the largest few of each matrix, and their rows. Past its real rows come −∞."""
+    left = values.copy() if real is None else np.where(real, values, -np.inf)
+    shape, each = (len(left), min(count, left.shape[1])), np.arange(len(left))
+    tops, rows = np.empty(shape), np.empty(shape, np.intp)
+    for k in range(shape[1]):
+        rows[:, k] = at = left.argmax(axis=1)
+        tops[:, k], left[each, at] = left[each, at], -np.inf
+    return tops, rows
+
+
+def name_rows(rows: NDArray[Any], spell: Callable[[int], str] = str) -> str:
     """As in "row 3", "rows 1, 4" and "9 rows (1, 4, 5, …)"."""
-    shown = ", ".join(map(str, rows[:ROWS_NAMED]))
+    shown = ", ".join(map(spell, rows[:ROWS_NAMED]))
     if len(rows) > ROWS_NAMED:
         return f"{len(rows):,} rows ({shown}, …)"
     return f"row {shown}" if len(rows) == 1 else f"rows {shown}"
@@ -112,7 +126,7 @@ def _warnings(R: Stack, squares: NDArray[Any], method: Method) -> Iterator[tuple
     zeros = is_zero.sum(axis=1)
     for i in _where((zeros > 0) & (zeros < rows)):
         text = (
-            f"only zeros in {name_rows(R.first_row(i) + np.flatnonzero(is_zero[i]))}; "
+            f"only zeros in {name_rows(np.flatnonzero(is_zero[i]), partial(R.spell_row, i))}; "
             f"padding changes the other rows unless {parameter('mask')} leaves it out"
         )
         yield i, Notice(NoticeKind.ZERO_ROWS, text)
@@ -128,7 +142,7 @@ def notices_about(R: Stack, squares: Array, method: Method) -> Notices:
         rows = np.array(largest(squares[i], int(few[i])))
         shares = np.cumsum(squares[i, rows]) / t[i]
         if (count := int((shares <= 0.5).sum()) + 1) <= len(rows):
-            subject = name_rows(R.first_row(i) + rows[:count])
+            subject = name_rows(rows[:count], partial(R.spell_row, i))
             verb = "holds" if count == 1 else "hold"
             text = f"{subject} {verb} {shares[count - 1]:.1%} of the trace, which sets λ"
             notices.append((i, Notice(NoticeKind.DOMINANT_ROWS, text)))

@@ -52,7 +52,7 @@ class Stack:
     dtype: type[np.floating[Any]] = np.float64
     label: str | None = None  # The array, where work on several could fail in either.
     locate: Callable[[int, int | None, int | None], str] = field(default=_position)
-    first_row: Callable[[int], int] = field(default=lambda i: 0)  # As notices number matrix i's.
+    spell_row: Callable[[int, int], str] = field(default=lambda i, row: str(row))  # For notices.
 
     def __post_init__(self) -> None:
         count, rows, cols = self.shape

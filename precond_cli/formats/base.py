@@ -26,7 +26,12 @@ def table_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def stem_of(path: str) -> str:
-    return "stdin" if path == "-" else os.path.splitext(os.path.basename(path))[0]
+    name = os.path.basename(path).removesuffix(".gz")
+    return "stdin" if path == "-" else os.path.splitext(name)[0]
+
+
+def is_same_file(*paths: str) -> bool:
+    return all(map(os.path.isfile, paths)) and os.path.samefile(*paths)
 
 
 class StoredArray(ABC):
@@ -43,18 +48,21 @@ class StoredArray(ABC):
     files: tuple[str, ...] = ()  # The file itself, and those that it links to for these values.
     settings = NO_SETTINGS  # What a result file records.
     may_lack_values = False  # If so they read as NaN, and `require_present` must see what is used.
-    is_column = False  # Of a table in text.
+    is_in_sequence = False  # Of records, which may have no end.
+    read_text: Callable[[], Any] | None = None  # For a column of a table: its cells as typed.
     fault: PrecondError | None = None  # Why it cannot be read, though its shape and type are known.
 
     @property
     def label(self) -> str:
         return self.path if self.name is None else f"{self.path}:{self.name}"
 
+    @property
+    def holds_integers(self) -> bool:
+        return self.stored_type.startswith(("int", "uint"))
+
     def is_same_as(self, other: "StoredArray") -> bool:
         """Whether both are one array of one file, however its path is spelt."""
-        paths = self.path, other.path
-        is_in_files = self.name == other.name and all(map(os.path.isfile, paths))
-        return is_in_files and os.path.samefile(*paths)
+        return self.name == other.name and is_same_file(self.path, other.path)
 
     @abstractmethod
     def read_into(self, out: NDArray[Any], row: int, column: int = 0) -> None:
@@ -90,11 +98,25 @@ class StoredArray(ABC):
 class UnusableArray(InputError):
     """A sound entry that is not a real array: an error if asked for by name, else skipped."""
 
+    shape: tuple[int, ...] | None = None
+    stored_type: str | None = None
+    read_text: Callable[[], Any] | None = None  # For an array of strings, which may be labels.
+
     def __init__(self, kind: str, *, where: str | None = None, hint: str | None = None) -> None:
         super().__init__(f"the array is {kind}", where=where, hint=hint)
         self.kind = kind
 
+    def described(
+        self,
+        shape: tuple[int, ...] | None,
+        stored_type: str,
+        read_text: Callable[[], Any] | None = None,
+    ) -> "UnusableArray":
+        self.shape, self.stored_type, self.read_text = shape, stored_type, read_text
+        return self
+
     def plain(self) -> InputError:
+        self.read_text = None  # It holds a file, and Dask pickles an error's context too.
         return InputError(self.cause, where=self.where, hint=self.hint)
 
 
@@ -105,6 +127,13 @@ class Entry(NamedTuple):
     load: Callable[[], StoredArray]
     is_broken_link: bool = False
 
+    @staticmethod
+    def failing(name: str | None, error: InputError) -> "Entry":
+        def fail() -> StoredArray:
+            raise error
+
+        return Entry(name, fail)
+
 
 class Contents(NamedTuple):
     """What a reader finds in a file."""
@@ -114,6 +143,8 @@ class Contents(NamedTuple):
     find: Callable[[str], Entry | None] = lambda name: None  # A shortcut past `entries`.
     may_link: bool = False  # To other files.
     columns: Sequence[Entry] = ()  # Of a table with a header.
+    is_sequence: bool = False  # Of records, as against a container of named arrays.
+    is_stream: bool = False  # Then an entry can be loaded only until the next is asked for.
 
 
 class ArraySink(ABC):

@@ -14,7 +14,7 @@ import numpy as np
 from precond_cli.errors import InputError
 from precond_cli.formats.base import Contents, Entry, UnusableArray
 from precond_cli.formats.storage.arrays import TypedArray, eight_bit_floats, element_of, laid_out
-from precond_cli.formats.storage.files import Readable
+from precond_cli.formats.storage.files import Readable, read_bytes
 from precond_cli.formats.storage.records import Records, SequenceWriter
 from precond_cli.formats.storage.source import Source
 
@@ -40,7 +40,19 @@ class Header(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def array(self, data: Readable, offset: int) -> TypedArray:
-        return laid_out(data, offset, self.shape, element_of(self.dtype), fortran=self.fortran)
+        try:
+            element = element_of(self.dtype)
+        except UnusableArray as reason:
+            if self.dtype.kind in "SU" and self.data_size:
+                raise reason.described(
+                    self.shape, "text", partial(self._text, data, offset)
+                ) from None
+            raise reason.described(self.shape, self.dtype.name) from None
+        return laid_out(data, offset, self.shape, element, fortran=self.fortran)
+
+    def _text(self, data: Readable, offset: int) -> Any:
+        values = np.frombuffer(read_bytes(data, offset, self.data_size), self.dtype)
+        return values.reshape(self.shape, order="F" if self.fortran else "C")
 
 
 def read_header(read: Callable[[int], bytes]) -> Header:
@@ -84,7 +96,7 @@ def _damaged() -> InputError:
 
 
 def contents(source: Source, cleanup: ExitStack) -> Contents:
-    return Contents(_entries(source))
+    return Contents(_entries(source), is_sequence=True)
 
 
 def _entries(source: Source) -> Iterator[Entry]:
@@ -125,6 +137,3 @@ class NpyWriter(SequenceWriter):
                 hint="write to a .h5 or .npz file, or choose one array with FILE:NAME",
             )
         return record(shape, dtype)
-
-
-writer = NpyWriter

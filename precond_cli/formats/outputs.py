@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import NamedTuple
 
 from precond_cli.errors import InputError, error_context
+from precond_cli.formats.addresses import refuse_command, specifier_of
 from precond_cli.formats.base import Output, Writer
 from precond_cli.formats.registry import OUTPUT_FORMATS, module
 from precond_cli.formats.storage.atomic import Drafts
@@ -17,6 +19,39 @@ from precond_cli.formats.storage.targets import (
 
 CONTAINERS = tuple(name for name, format in OUTPUT_FORMATS.items() if format.is_container)
 _FORMATS = {suffix: name for name, format in OUTPUT_FORMATS.items() for suffix in format.suffixes}
+
+
+class Target(NamedTuple):
+    path: str
+    format: str
+    holds_primary: bool = True
+    archive: str | None = None  # For a Kaldi script file: what it points into, of this format.
+
+
+def targets_of(text: str, requested: str | None) -> list[Target]:
+    """A file, or what one of Kaldi's specifiers names."""
+    if not (specifier := specifier_of(text)):
+        return [Target(text, output_format(text, requested))]
+    words, path = specifier.rstrip(":").split(","), text.removeprefix(specifier)
+    kinds, format = (
+        [word for word in words if word in ("ark", "scp")],
+        "ark,t" if "t" in words else "ark",
+    )
+    paths = path.split(",", 1) if "scp" in kinds else [path]
+    if kinds not in (["ark"], ["ark", "scp"]) or len(paths) != len(kinds) or not all(paths):
+        raise InputError(
+            "Kaldi's outputs are ark:FILE, ark,t:FILE and ark,scp:ARCHIVE,SCRIPT", where=text
+        )
+    if requested not in (None, "ark", format):
+        raise InputError(f"this is a Kaldi archive, and --format says {requested}", where=text)
+    for path in paths:
+        refuse_command(path)
+        if path.endswith(".gz"):
+            raise InputError("outputs are not compressed", where=path, hint="use -o ark:- | gzip")
+    archive, *script = paths
+    if script and is_stream(archive):
+        raise InputError("a script file cannot point into a stream", where=text)
+    return [Target(archive, format), *(Target(each, format, archive=archive) for each in script)]
 
 
 def output_format(path: str, requested: str | None) -> str:
@@ -37,19 +72,20 @@ def output_format(path: str, requested: str | None) -> str:
 
 
 @contextmanager
-def open_output(path: str, format: str, drafts: Drafts) -> Iterator[Output]:
+def open_output(target: Target, drafts: Drafts) -> Iterator[Output]:
     """A file appears with the other `drafts`. A stream gets a format's records as they come."""
+    path = target.path
     if not is_stream(path):
         draft = drafts.add(path)
-        yield from _drive(path, _writer(path, format, draft.disk, draft.folder))
+        yield from _drive(path, _writer(target, draft.disk, draft.folder))
         return
     stream = _open_stream(path)
     drafts.cleanup.callback(stream.raw.close)
-    if format not in CONTAINERS:
-        yield from _drive(path, _writer(path, format, stream, None))
+    if target.format not in CONTAINERS:
+        yield from _drive(path, _writer(target, stream, None))
         return
     file = drafts.cleanup.enter_context(closing(scratch_file()))
-    yield from _drive(path, _writer(path, format, file, None))
+    yield from _drive(path, _writer(target, file, None))
     drafts.last_steps.append(lambda: copy(file, 0, file.size, stream))
 
 
@@ -76,6 +112,10 @@ def _open_stream(path: str) -> Stream:
         return Stream(descriptor, path)
 
 
-def _writer(path: str, format: str, target: Writable, scratch_folder: str | None) -> Writer:
-    writer: Writer = module(OUTPUT_FORMATS[format].module).writer(path, target, scratch_folder)
+def _writer(target: Target, file: Writable, scratch_folder: str | None) -> Writer:
+    format = OUTPUT_FORMATS[target.format]
+    kind = getattr(module(format.module), format.writer)
+    writer: Writer = kind(target.archive or target.path, file, scratch_folder)
+    if target.archive:
+        writer = module(format.module).ScriptWriter(target.path, file, writer)
     return writer

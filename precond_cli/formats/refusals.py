@@ -13,7 +13,6 @@ _COMPRESSORS = {
 }
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|(\(dp\d+\n.*|\(lp\d+\n)?cnumpy[\w.]*\n", re.DOTALL)
 _OLD_PYTORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
-_KALDI_SCRIPT = re.compile(rb"\S+[ \t]+\S+\.(ark|mat)(:\d+)?\s")
 
 
 def _python(code: str) -> str:
@@ -21,10 +20,10 @@ def _python(code: str) -> str:
     return f'python -c "{code}"' if quotable else f"python -c {shlex.quote(code)}"
 
 
-def pytorch(path: str) -> InputError:
-    tensor = f"torch.load({path!r}, map_location='cpu', weights_only=True)"
-    code = f"import numpy, torch; numpy.save('R.npy', {tensor}.detach().float().numpy())"
-    cause = "this is a PyTorch file, which is a pickle and is never loaded"
+def _old_pytorch(path: str) -> InputError:
+    loaded = f"torch.load({path!r}, map_location='cpu', weights_only=True)"
+    code = f"import torch; torch.save({loaded}, 'converted.pt')"
+    cause = "this is a PyTorch file from before the zip format, and such a pickle is never loaded"
     return InputError(cause, hint=f"convert it: {_python(code)}")
 
 
@@ -71,7 +70,7 @@ def _known_kind(path: str, head: bytes) -> InputError | None:
     if not head:
         return InputError("the input is empty")
     if _PICKLE.match(head):
-        return pytorch(path) if _OLD_PYTORCH in head[:32] else _pickle(path)
+        return _old_pytorch(path) if _OLD_PYTORCH in head[:32] else _pickle(path)
     for magic, program in _COMPRESSORS.items():
         if head.startswith(magic):
             hint = f"unpack it on the way: {program} -dc {quoted} | precond precondition -"
@@ -84,9 +83,6 @@ def _known_kind(path: str, head: bytes) -> InputError | None:
         return InputError("this is a NetCDF-3 file, which is not HDF5", hint=hint)
     if head.startswith(b"version https://git-lfs"):
         return InputError("this is a Git LFS pointer, not the data", hint="run git lfs pull")
-    if _KALDI_SCRIPT.match(head):
-        hint = f"let Kaldi read it: copy-feats scp:{quoted} ark:- | precond precondition -"
-        return InputError("this is a Kaldi script file, not an archive", hint=hint)
     if head.startswith((b"\xff\xfe", b"\xfe\xff")):
         return InputError("this text is UTF-16, not UTF-8", hint="save it as CSV UTF-8")
     return None

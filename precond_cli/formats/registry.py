@@ -1,5 +1,6 @@
 """The table of formats. A file's content picks its reader, and a module is imported when needed."""
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
@@ -7,9 +8,13 @@ from types import ModuleType
 from typing import NamedTuple
 
 from precond_cli.formats.base import Contents
-from precond_cli.formats.storage.source import FileSource, Source, open_source
+from precond_cli.formats.storage.source import FileSource, GzipSource, Source, open_source
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+_SCRIPT_LINE = re.compile(
+    rb"(\xef\xbb\xbf)?\s*+[^\s,;#|]++[ \t]++"
+    rb"(\S+\.(ark|mat)(:\d+)?(\[[\d:,]+\])?|[a-z/.][^|\n]* [^|\n]*\|)[ \t\r]*(\n|$)"
+)
 _LONGEST_SAFETENSORS_HEADER = 100_000_000
 _LONGEST_PIPED_USER_BLOCK = 1 << 16
 
@@ -21,7 +26,8 @@ class Reader(NamedTuple):
 
 
 class OutputFormat(NamedTuple):
-    module: str  # It has writer(path, target, scratch_folder).
+    module: str
+    writer: str  # Its class, which takes (path, target, scratch_folder).
     suffixes: tuple[str, ...]
     is_container: bool = False
 
@@ -48,32 +54,47 @@ def _has_user_block(source: Source) -> bool:
     return any(head.startswith(_HDF5, at) for at in offsets)
 
 
+def is_text(source: Source) -> bool:
+    return bool(module("refusals").is_other_text(source.peek(512)))
+
+
+_SCRIPT = Reader("kaldi.script", lambda source: bool(_SCRIPT_LINE.match(source.peek(4096))))
 # In the order in which they are tried. The last ones have to look further into a pipe.
 READERS = (
     Reader("npy", _begins(b"\x93NUMPY")),
     Reader("hdf5.read", _begins(_HDF5), needs_file=True),
     Reader("npz", _begins(b"PK\x03\x04", b"PK\x05\x06"), needs_file=True),
     Reader("safetensors", _is_safetensors, needs_file=True),
-    Reader("kaldi", lambda source: module("kaldi").begins(source)),
+    Reader("kaldi.read", lambda source: module("kaldi.read").begins(source)),
     Reader("hdf5.read", _has_user_block, needs_file=True),
-    Reader("table", lambda source: module("refusals").is_other_text(source.peek(512)), True),
+    _SCRIPT,
+    Reader("table", is_text),
 )
 OUTPUT_FORMATS = {
-    "npy": OutputFormat("npy", ("npy",)),
-    "npz": OutputFormat("npz", ("npz",), is_container=True),
-    "h5": OutputFormat("hdf5.write", ("h5", "hdf5"), is_container=True),
-    "ark": OutputFormat("kaldi", ("ark",)),
+    "npy": OutputFormat("npy", "NpyWriter", ("npy",)),
+    "npz": OutputFormat("npz", "NpzWriter", ("npz",), is_container=True),
+    "h5": OutputFormat("hdf5.write", "Hdf5Writer", ("h5", "hdf5"), is_container=True),
+    "ark": OutputFormat("kaldi.write", "ArchiveWriter", ("ark",)),
+    "ark,t": OutputFormat("kaldi.write", "TextArchiveWriter", ("ark,t",)),
 }
 
 
-def open_contents(path: str, cleanup: ExitStack) -> Contents:
+def open_unpacked(path: str, cleanup: ExitStack) -> Source:
     source = open_source(path)
     cleanup.callback(source.close)
-    reader = next((reader for reader in READERS if reader.recognises(source)), None)
-    if reader is None:
-        raise module("refusals").unreadable(path, source.peek(512))
+    return (
+        GzipSource(source)
+        if source.peek(3) == b"\x1f\x8b\x08" and not _is_safetensors(source)
+        else source
+    )
+
+
+def contents_of(source: Source, cleanup: ExitStack, *, is_script: bool = False) -> Contents:
+    fitting = (reader for reader in READERS if reader.recognises(source))
+    if (reader := _SCRIPT if is_script else next(fitting, None)) is None:
+        raise module("refusals").unreadable(source.path, source.peek(512))
     if reader.needs_file:
         source = source.whole_file()
         cleanup.callback(source.close)
     contents: Contents = module(reader.module).contents(source, cleanup)
-    return contents
+    return contents._replace(is_stream=not source.data.seekable)

@@ -16,29 +16,25 @@ from numpy.typing import NDArray
 from precond_cli.errors import InputError
 from precond_cli.formats.base import Contents, Entry, StoredArray
 from precond_cli.formats.storage.arrays import MemoryArray, UnreadableArray, element_of
-from precond_cli.formats.storage.source import FileSource
+from precond_cli.formats.storage.source import Source
 
-MAX_BYTES = 256 << 20
 _DOUBLE = element_of(np.dtype(np.float64))
 _SEPARATORS = "\t;|,"  # The comma is last, because it may be a decimal mark among the others.
-_NO_CELLS = re.compile(r'[\s,;|"]*$|\s*#|sep=.$')
+# A spreadsheet's errors, such as #DIV/0!, are no comments.
+_NO_CELLS = re.compile(r'[\s,;|"]*$|\s*#(?!N/?[AVD]\b|[A-Z/0]+[!?]|#+[,;\t])|sep=.$')
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
 _WHOLE = re.compile(r"[-+]?[0-9]+")
-_NO_NAME = re.compile(r"[-+−(.$€£]*\d[\d\W]*(e[-+]?\d+)?|nan|-?inf|#?n/?a|null|none|#\w+.*!", re.I)
+_NO_NAME = re.compile(
+    r"[-+−(.$€£]*\d[\d\W]*(e[-+]?\d+)?|nan|-?inf|#?n/?a|null|none|#\w+.*[!?]", re.I
+)
 _DECIMAL_COMMA = re.compile(r"\d,\d")
 _SPLIT_DECIMAL = re.compile(r"-0,\d+|-?\d+,0\d+")
 _INDEX_NAMES = ("", "Unnamed: 0")
 _ROWS_SAMPLED = 200
 
 
-def contents(source: FileSource, cleanup: ExitStack) -> Contents:
-    if source.size > MAX_BYTES:
-        cause = f"a table in text is limited to {MAX_BYTES >> 20} MB"
-        raise InputError(cause, hint="save it as .npy")
-    try:
-        table = _Table(source.read(source.size).decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError("this text is not UTF-8", hint="save it as CSV UTF-8") from None
+def contents(source: Source, cleanup: ExitStack) -> Contents:
+    table = _Table(source.read_text())
     columns = [Entry(name, partial(table.column, i)) for i, name in table.named]
     return Contents(
         [Entry(None, table.matrix)],
@@ -49,7 +45,7 @@ def contents(source: FileSource, cleanup: ExitStack) -> Contents:
 
 class _Table:
     def __init__(self, text: str) -> None:
-        lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        lines = text.split("\n")
         self._numbers = [n for n, line in enumerate(lines, 1) if not _NO_CELLS.match(line)]
         self._lines = [lines[n - 1] for n in self._numbers]
         if not self._lines:
@@ -119,17 +115,22 @@ class _Table:
                     "the first column counts the rows, so it could be an index, or data",
                     hint=f"remove the column, or write its first cell as {counts[0]}.0",
                 )
-        return MemoryArray(values, _DOUBLE)
+        return MemoryArray.of(values, _DOUBLE)
 
     def column(self, index: int) -> StoredArray:
-        """A column of words is a fault only for those who read it."""
+        """A column of words is a fault only for those who read it as numbers."""
         array: StoredArray
         try:
-            array = MemoryArray(self._parse(range(index, index + 1))[:, 0], _DOUBLE)
+            array = MemoryArray.of(self._parse(range(index, index + 1))[:, 0], _DOUBLE)
         except InputError as fault:
             array = UnreadableArray((len(self._lines),), _DOUBLE, fault)
-        array.is_column = True
+        array.read_text = lambda: [self._cell(line, index) for line in self._lines]
         return array
+
+    def _cell(self, line: str, index: int) -> str:
+        if len(cells := self._cells(line)) != self._width:
+            raise self._fault(range(0))
+        return cells[index]
 
     def _parse(self, wanted: range) -> NDArray[Any]:
         self._refuse_split_decimals()
@@ -177,7 +178,9 @@ class _Table:
                     return _decimal_comma(f"line {number}", line.split()[0])
                 if not _NUMBER.fullmatch(cells[i]):
                     cause = f"{place} is not a number: {cells[i][:40]!r}"
-                    return InputError(cause, hint=None if i else "if it is an index, remove it")
+                    return InputError(
+                        cause, hint="remove a column that is no data" * (not row) or None
+                    )
         return InputError("this is not a table of numbers")
 
 

@@ -16,7 +16,7 @@ from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.update import layer_update, with_ones
 from precond_cli.formats.inputs import files_behind
-from precond_cli.formats.outputs import CONTAINERS, open_output, output_format
+from precond_cli.formats.outputs import CONTAINERS, Target, open_output, targets_of
 from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.formats.storage.targets import check_target
 from precond_cli.landscape.arithmetic.floats import Array
@@ -192,22 +192,23 @@ def _preconditioned(network: Network, method: Method, x: Array, rows: Rows) -> t
     return value, np.concatenate(deltas)
 
 
-def checked_format(
-    path: str, requested: str | None, grid: Grid, *, force: bool, inputs: Sequence[str | None]
-) -> str:
+def checked_target(
+    text: str, requested: str | None, grid: Grid, *, force: bool, inputs: Sequence[str | None]
+) -> Target:
     """Refuse an output that could not be written, before any work."""
-    format = output_format(path, requested)
+    target, *script = targets_of(text, requested)
+    if script:
+        raise InputError("a path needs no script file", where=text, hint="write ark:FILE")
     kept = grid.count // (len(grid.rates) if grid.best else 1)
-    if format not in CONTAINERS and kept > 1:
-        raise InputError(
-            f"{format} holds one path, not {kept}", where=path, hint="write .npz or .h5"
-        )
-    check_target(path, force=force, inputs=files_behind(inputs))
-    return format
+    if target.format not in CONTAINERS and kept > 1:
+        cause = f"{target.format} holds one path, not {kept}"
+        raise InputError(cause, where=target.path, hint="write .npz or .h5")
+    check_target(target.path, force=force, inputs=files_behind(inputs))
+    return target
 
 
-def save(runs: Sequence[Run], path: str, format: str, drafts: Drafts) -> None:
-    with open_output(path, format, drafts) as output:
+def save(runs: Sequence[Run], target: Target, drafts: Drafts) -> None:
+    with open_output(target, drafts) as output:
         for number, run in enumerate(runs, 1):
             group, loss = f"run{number}" if len(runs) > 1 else None, run.loss
             output.put(group, "path", run.points)

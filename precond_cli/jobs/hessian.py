@@ -37,7 +37,7 @@ class ClassifyHessians(Operation[list[Point]]):
             seekable = inputs.cleanup.enter_context(spooled(H)) if is_ambiguous else H
             return as_hessians(seekable, self.layout)
 
-        hessians = map(laid_out, inputs.arrays(address))
+        hessians = map(laid_out, inputs.arrays(address, integers=lambda array: True))
         if partner is None:
             yield from (Subject([H], [Batching.of(H, self.reading)]) for H in hessians)
             return

@@ -7,7 +7,7 @@ import numpy as np
 
 from precond_cli.errors import InputError, parameter
 from precond_cli.formats.base import StoredArray
-from precond_cli.formats.storage.arrays import Element, MemoryArray
+from precond_cli.formats.storage.arrays import MemoryArray, element_in_memory
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.classify.matrix import MOST_SKEW, skew_share
 
@@ -49,8 +49,7 @@ def as_hessians(H: StoredArray, asked: str | None) -> StoredArray:
     layout = _only_symmetric(H, possible) if possible[1:] else possible[0]
     if layout == "stack":
         return H
-    element = Element(H.stored_type, H.dtype, H.dtype, H.rounding, H.step)
-    one = MemoryArray(LAYOUTS[layout](H.read()), element)
+    one = MemoryArray.of(LAYOUTS[layout](H.read()), element_in_memory(H))
     one.path, one.name, one.files = H.path, H.name, H.files
     return one
 

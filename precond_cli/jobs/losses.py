@@ -108,9 +108,9 @@ def _read_named(
             if name in arrays:
                 hint = f"choose a group, as in {array.label.rpartition('/')[0]}"
                 raise InputError(f"several arrays are called {name}", hint=hint)
-            if wanted(name) if wanted else array.is_column or name in ("x", "y"):
+            if wanted(name) if wanted else array.read_text or name in ("x", "y"):
                 arrays[name] = array.read()
-    return arrays, names, array.is_column
+    return arrays, names, bool(array.read_text)
 
 
 def load_point(address: str, notify: Notify) -> Array:

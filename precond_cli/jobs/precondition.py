@@ -1,24 +1,35 @@
 """`precondition`, as an operation of the runner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Backend
-from precond_cli.fisher.diagnostics import ROWS_NAMED, Diagnostics, largest, notices_about, spread
+from precond_cli.errors import InputError
+from precond_cli.fisher.diagnostics import (
+    ROWS_NAMED,
+    Diagnostics,
+    largest_of_each,
+    notices_about,
+    spread,
+)
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import WritePanel, stream
 from precond_cli.fisher.solve import solve
 from precond_cli.fisher.stack import Stack
 from precond_cli.formats.base import Scalar
 from precond_cli.jobs.runner.engine import Subject, WorkItem
+from precond_cli.jobs.runner.masks import Labels
 from precond_cli.jobs.runner.minibatches import Reading
 from precond_cli.jobs.runner.operation import Computed, Operation
 from precond_cli.jobs.runner.plan import CostModel
 from precond_cli.jobs.runner.provenance import to_record
 from precond_cli.jobs.runner.writer import Field, Per
+
+MOST_OUTLIERS = 1000
 
 
 class Summary(NamedTuple):
@@ -30,18 +41,32 @@ class Summary(NamedTuple):
     gamma: NDArray[Any]
     beta: NDArray[Any]
     row_lambda: NDArray[Any] | None  # A spread, if each row has its own λ.
-    top_rows: list[tuple[float, int, int]]  # The block's largest: (β, minibatch, row).
+    top_betas: NDArray[Any]  # (B, outliers), largest first, and −∞ past the real rows.
+    top_numbers: NDArray[Any]  # Those rows' numbers through the whole array.
     eigenvalues: NDArray[Any] | None
+    worst_betas: NDArray[Any] | None  # Of the minibatch with the largest. NaN for padding.
 
 
 @dataclass(frozen=True)
 class Precondition(Operation[Summary]):
     method: Method
     reading: Reading
+    labels: Labels | None = None
+    outliers: int = ROWS_NAMED
+    shows_spectrum: bool = False  # In the report, even if no file is to hold it.
+    keeps_betas: bool = False
     primary = "P"
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.outliers <= MOST_OUTLIERS:
+            raise InputError(f"--outliers must be from 0 to {MOST_OUTLIERS}, not {self.outliers}")
+
+    @cached_property
+    def working_method(self) -> Method:
+        return replace(self.method, eigs=True) if self.shows_spectrum else self.method
+
     def cost(self, subject: Subject) -> CostModel:
-        decomposes, is_single = self.method.decomposes, self.method.tries_single
+        decomposes, is_single = self.working_method.decomposes, self.working_method.tries_single
         return CostModel(16, grams=4, columns=12, decomposes=decomposes, is_single=is_single)
 
     def fields(self, subject: Subject) -> list[Field]:
@@ -60,9 +85,9 @@ class Precondition(Operation[Summary]):
     def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Summary]:
         R, batching = item.stack(backend), item.batching
         if item.in_panels:
-            P, found = None, stream(R, self.method, batching.result_dtype, write)
+            P, found = None, stream(R, self.working_method, batching.result_dtype, write)
         else:
-            P, found = solve(R, self.method, batching.result_dtype)
+            P, found = solve(R, self.working_method, batching.result_dtype)
         notices = notices_about(R, found.row_squares, self.method)
         found = Diagnostics._make(None if a is None else backend.to_host(a) for a in found)
         values = {"gamma": found.gamma, "beta": found.beta, "lambda": found.lam}
@@ -75,22 +100,25 @@ class Precondition(Operation[Summary]):
             values["mask"] = R.real.astype(np.uint8)
         if P is not None:  # Last, so that R is still there for the CPU if the GPU fails.
             values["P"] = backend.to_host(P, out=item.load())
-        return Computed(_summary(R, found, item.block.first), [notices], values)
+        return Computed(self._summary(R, found, item), [notices], values)
 
     def record(self) -> dict[str, Scalar]:
         return to_record(self.method, self.reading)
 
-
-def _summary(R: Stack, found: Diagnostics, first: int) -> Summary:
-    rows, real, lam, row_lambda = R.real_rows, R.real, found.lam, None
-    if lam.ndim == 2:
-        row_lambda = spread(lam, real)
-        lam = lam.sum(axis=1, where=True if real is None else real) / np.maximum(rows, 1)
-    gamma, beta = spread(found.gamma, real), spread(found.beta, real)
-    top_rows = [
-        (float(found.beta[i, row]), first + i, R.first_row(i) + row)
-        for i in largest(beta[:, 2], ROWS_NAMED)
-        for row in largest(found.beta[i], ROWS_NAMED)
-        if real is None or real[i, row]
-    ]
-    return Summary(rows, lam, found.scale, gamma, beta, row_lambda, top_rows, found.eigenvalues)
+    def _summary(self, R: Stack, found: Diagnostics, item: WorkItem) -> Summary:
+        rows, real, lam, row_lambda = R.real_rows, R.real, found.lam, None
+        if lam.ndim == 2:
+            row_lambda = spread(lam, real)
+            lam = lam.sum(axis=1, where=True if real is None else real) / np.maximum(rows, 1)
+        gamma, beta = spread(found.gamma, real), spread(found.beta, real)
+        tops, top_rows = largest_of_each(found.beta, real, self.outliers)
+        ordinals = item.block.first + np.arange(len(rows))[:, None]
+        numbers = item.batching.number(ordinals, top_rows * (tops > -np.inf))
+        betas = None
+        if self.keeps_betas:
+            i = beta[:, 2].argmax()
+            betas = np.where(True if real is None else real[i], found.beta[i], np.nan)
+        spectra = found.eigenvalues
+        return Summary(
+            rows, lam, found.scale, gamma, beta, row_lambda, tops, numbers, spectra, betas
+        )

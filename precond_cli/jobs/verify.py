@@ -28,6 +28,7 @@ from precond_cli.jobs.runner.pairing import Pair
 from precond_cli.jobs.runner.plan import CostModel
 from precond_cli.jobs.runner.provenance import from_record, settings_from
 
+_OF_SELECTION = {"mask", "padding_mask", "exclude"}
 MOST_EXPLAINED = 20  # Explaining a matrix costs a few times as much as checking it.
 
 
@@ -77,13 +78,14 @@ class Verify(Operation[list[Finding]]):
         self._explained = 0
 
     def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:
-        matrices = inputs.arrays(address)
         if partner is None:
-            for R in matrices:
+            for R in inputs.arrays(address):
                 yield _Claim([R], [Batching.of(R, self.reading)], inputs.mask, method=self.method)
             return
-        for pair in inputs.partners(partner, min_dims=0, are_results=True).pairs(address, matrices):
-            method, reading = settings_from(self._settings_for(pair.second, inputs.notify))
+        results = inputs.partners(partner, min_dims=0, are_results=True)
+        method, reading = settings_from(self._settings_for(results.first, inputs.notify))
+        matrices = replace(inputs, reading=reading).arrays(address, integers=results.has_result_for)
+        for pair in results.pairs(address, matrices):
             batching = Batching.of(pair.first, reading)
             _require_matching_shapes(batching, pair)
             mask = inputs.mask or _recorded_mask(batching, pair)
@@ -93,11 +95,15 @@ class Verify(Operation[list[Finding]]):
         """The recorded settings, with any that the user gave put over them."""
         with error_context(P.path):
             recorded, given = from_record(P.settings), self._given
-        if recorded and any(recorded.get(name) != given[name] for name in given.keys() - {"mask"}):
+        if recorded and any(
+            recorded.get(name) != given[name] for name in given.keys() - _OF_SELECTION
+        ):
             text = f"{P.path}: the options given replace the settings that it records"
             notify(Notice(NoticeKind.SETTINGS_REPLACED, text))
         if given.keys() & {"alpha", "lam"}:
             recorded |= {"alpha": None, "lam": None}
+        if "exclude" in given and "exclude" in recorded:
+            given = given | {"exclude": f"{recorded['exclude']}\n{given['exclude']}"}
         return recorded | given | {"eigs": False}
 
     def cost(self, subject: Subject) -> CostModel:

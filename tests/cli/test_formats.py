@@ -84,18 +84,11 @@ def test_links_are_followed_protected_and_never_silently_broken(precond):
     assert "broken link to other.h5" in precond("precondition", "run.h5", code=2).stderr
 
 
-@pytest.mark.parametrize(
-    ("path", "converter"),
-    [("R.pt", "torch.load"), ("R.pkl", "pickle.load"), ("R.csv", "numpy.loadtxt")],
-)
-def test_pickles_and_tables_are_refused_with_the_line_that_converts_them(precond, path, converter):
+def test_a_pickle_is_refused_with_the_line_that_converts_it(precond):
     Path("R.pkl").write_bytes(pickle.dumps(R))
-    np.savetxt("R.csv", R, delimiter=",")
-    with zipfile.ZipFile("R.pt", "w") as archive:
-        archive.write("R.pkl", "R/data.pkl")
-    done = precond("precondition", path, "-o", "P.npy", code=2)
-    assert done.stderr.startswith(f"precond: error: {path}: ")
-    assert f"{converter}(" in done.stderr
+    done = precond("precondition", "R.pkl", "-o", "P.npy", code=2)
+    assert done.stderr.startswith("precond: error: R.pkl: ")
+    assert "pickle.load(" in done.stderr
     assert not Path("P.npy").exists()
 
 

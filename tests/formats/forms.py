@@ -1,5 +1,6 @@
 """The forms in which people save an array, and a reader of what an address stands for."""
 
+import gzip
 import json
 import os
 import struct
@@ -94,7 +95,17 @@ def kaldi_text(key, values):
     return f"{key}  [{rows}]\n".encode()
 
 
+def gzipped(save):
+    def save_packed(path, values):
+        save(path, values)
+        Path(path).write_bytes(gzip.compress(Path(path).read_bytes(), mtime=0))
+
+    return save_packed
+
+
 STACK_FORMS = {
+    "gzip-npy": gzipped(npy),
+    "gzip-hdf5": gzipped(hdf5),
     "npy": npy,
     "npy-fortran": lambda path, R: npy(path, np.asfortranarray(R)),
     "npy-big-endian": lambda path, R: npy(path, R.astype(">f4")),
@@ -141,7 +152,10 @@ def replacing(path, *, force):
 
 @contextmanager
 def open_output(path, format, *, force):
-    with Drafts(force=force) as drafts, outputs.open_output(path, format, drafts) as output:
+    with (
+        Drafts(force=force) as drafts,
+        outputs.open_output(outputs.Target(path, format), drafts) as output,
+    ):
         yield output
 
 

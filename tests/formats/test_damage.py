@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.timeout(60, metho
 
 R = clean(6, 5)
 SAMPLES = {path.name: path for path in [*ARK.glob("*.ark"), *ARK.glob("*.mat"), *DATA.glob("res*")]}
+SAMPLES |= {path.name: path for path in (DATA / "pytorch").glob("*.pt")}
 KINDS = [*FORMS, "npy-appended", *sorted(SAMPLES)]
 TRIALS = 100
 

@@ -1,6 +1,6 @@
 """Addresses, the choice of arrays, and what is refused."""
 
-import gzip
+import bz2
 import io
 import os
 import pickle
@@ -15,7 +15,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from precond_cli.errors import InputError
-from precond_cli.formats.inputs import open_array, open_arrays, split_address
+from precond_cli.formats.addresses import parse_address
+from precond_cli.formats.inputs import open_array, open_arrays
 from tests.formats.forms import (
     FORMS,
     clean,
@@ -41,11 +42,11 @@ def refusal(address, **options):
 def test_the_longest_path_that_exists_wins():
     Path("a").touch()
     Path("a:b [é].h5").touch()
-    assert split_address("a:b [é].h5") == ("a:b [é].h5", None)
-    assert split_address("a:b [é].h5:/dense/kernel:0") == ("a:b [é].h5", "/dense/kernel:0")
-    assert split_address("a:x") == ("a", "x")
-    assert split_address("-:utt*") == ("-", "utt*")
-    assert split_address("missing:x") == ("missing:x", None)
+    assert parse_address("a:b [é].h5")[:2] == ("a:b [é].h5", None)
+    assert parse_address("a:b [é].h5:/dense/kernel:0")[:2] == ("a:b [é].h5", "/dense/kernel:0")
+    assert parse_address("a:x")[:2] == ("a", "x")
+    assert parse_address("-:utt*")[:2] == ("-", "utt*")
+    assert parse_address("missing:x")[:2] == ("missing:x", None)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +225,7 @@ def test_pickles_are_never_loaded():
     for path in ("a.pkl", "a.npy", "a.npz", "a.pt", "old.pt"):
         error = refusal(path)
         assert "pickle" in error.cause
-        assert ("torch.load" in error.hint) == path.endswith(".pt")
+        assert ("torch.load" in error.hint) == (path == "old.pt")
     assert not Path("unpickled").exists()
 
 
@@ -240,13 +241,13 @@ def test_the_line_in_the_hint_converts_the_file(path):
     ("content", "words"),
     [
         (b"", "empty"),
-        (gzip.compress(b"\x93NUMPY", mtime=0), "gzip -dc"),
+        (bz2.compress(b"\x93NUMPY"), "bzip2 -dc"),
         (b"MATLAB 5.0 MAT-file, Platform: GLNXA64", "-v7.3"),
-        (b"utt1 /data/feats.ark:5\n", "copy-feats scp:"),
+        (b"utt1 /data/feats.ark:5\n", "points to /data/feats.ark"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (R.tobytes(), "unknown format"),
     ],
-    ids=["empty", "gzip", "matlab", "scp", "lfs", "raw"],
+    ids=["empty", "bzip2", "matlab", "scp", "lfs", "raw"],
 )
 def test_other_files_are_told_apart(content, words):
     Path("dump").write_bytes(content)
@@ -257,8 +258,8 @@ def test_other_files_are_told_apart(content, words):
 def test_paths_that_are_not_files():
     assert "no such file" in refusal("missing.npy").cause
     assert "directory" in refusal(".").cause
-    assert "without ark:" in refusal("ark:feats.ark").hint
-    assert "no such file" in refusal("touch ran |").cause
+    assert str(refusal("ark:feats.ark")).startswith("feats.ark: no such file")
+    assert "is a command" in refusal("touch ran |").cause
     assert not Path("ran").exists()
     assert "unknown format" in refusal("/dev/zero").cause
 
@@ -271,7 +272,7 @@ def test_libraries_are_imported_only_for_their_format():
         from precond_cli.formats import inputs, outputs
         with inputs.open_array("R.npy", notify=print) as R:
             drafts = outputs.Drafts(force=False)
-            with drafts, outputs.open_output("P.npy", "npy", drafts) as output:
+            with drafts, outputs.open_output(outputs.Target("P.npy", "npy"), drafts) as output:
                 output.put(None, "P", R.read())
         print(*set(sys.modules) - before)
     """

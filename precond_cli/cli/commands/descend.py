@@ -1,6 +1,5 @@
 """`precond descend`: gradient descent on a loss, and the verdict on where it ends."""
 
-import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -139,7 +138,7 @@ def descend(
     from precond_cli.fisher.method import DEFAULT_ALPHA
     from precond_cli.formats.storage.atomic import Drafts
     from precond_cli.formats.storage.targets import is_stdout
-    from precond_cli.jobs.descend import Grid, checked_format, run_all, save
+    from precond_cli.jobs.descend import Grid, checked_target, run_all, save
     from precond_cli.jobs.losses import hold_out, load_loss
     from precond_cli.landscape.exact import coordinate
 
@@ -165,11 +164,11 @@ def descend(
         keeps_paths=output is not None,
     )
     inputs = [data, start, held_out]
-    figures.check_plot(plot, force=force, inputs=inputs)
+    target = None
     if output is not None:
-        format = checked_format(output, format, grid, force=force, inputs=inputs)
-        if plot is not None and os.path.realpath(plot) == os.path.realpath(output):
-            raise InputError("-o and --plot name the same file", where=plot)
+        target = checked_target(output, format, grid, force=force, inputs=inputs)
+        output = target.path
+    figures.check_plot(plot, force=force, inputs=inputs, outputs=[output])
     source = loss_options.source(formula, variables, data, model, activation, criterion)
     loss, unseen = load_loss(source, notify), None
     if held_out is not None:
@@ -187,8 +186,8 @@ def descend(
             runs.append(run)
     show_runs(report, grid, runs)
     with Drafts(force=force) as drafts:
-        if output is not None and format is not None:
-            save(runs, output, format, drafts)
+        if target:
+            save(runs, target, drafts)
         if plot is not None:
             from precond_cli.cli.plots.descend import draw_runs
 

@@ -137,7 +137,8 @@ def hessian(
         options.require_one_stdin(matrix, gradient)
         resources = options.resources(device, threads, max_memory)
         from precond_cli.jobs.hessian import ClassifyHessians
-        from precond_cli.jobs.runner.batch import Job, paired_tasks
+        from precond_cli.jobs.runner.batch import Job
+        from precond_cli.jobs.runner.tasks import paired_tasks
         from precond_cli.landscape.classify.matrix import Tolerances
 
         operation = ClassifyHessians(Tolerances(zero_tolerance, gradient_tolerance), layout)

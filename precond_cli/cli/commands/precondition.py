@@ -5,17 +5,19 @@ from typing import Annotated
 import typer
 
 from precond_cli.cli import options as shared
-from precond_cli.cli.options import METHOD, OUTPUT, argument, option
-from precond_cli.cli.reports.report import Report
+from precond_cli.cli.options import MANY, METHOD, OUTPUT, REPORT, argument, option
+from precond_cli.cli.plots.figures import check_plot
+from precond_cli.cli.reports.report import Report, warn, wrote
 from precond_cli.errors import InputError
 
 EXAMPLE = "precond precondition R.npy --alpha 4 --rescale -o result.h5"
-MANY = "Many files"
 
 
 def precondition(
+    context: typer.Context,
     inputs: Annotated[
-        list[str] | None, argument("INPUT", "FILE, FILE:NAME (a name or a glob), or -.")
+        list[str] | None,
+        argument("INPUT...", "FILE, FILE:NAME (a name or a glob), ark:FILE, scp:FILE, or -."),
     ] = None,
     alpha: shared.Alpha = None,
     lam: shared.Lambda = None,
@@ -36,6 +38,9 @@ def precondition(
     flatten: shared.Flatten = False,
     batch_size: shared.BatchSize = None,
     mask: shared.Mask = None,
+    padding_mask: shared.PaddingMask = None,
+    feature_axis: shared.FeatureAxis = None,
+    exclude: shared.Exclude = None,
     append_ones: shared.AppendOnes = False,
     transpose: shared.Transpose = False,
     output: Annotated[
@@ -45,7 +50,8 @@ def precondition(
             "--output",
             group=OUTPUT,
             metavar="FILE",
-            help=".h5 and .npz hold P with its diagnostics; .npy, .ark and - hold P only.",
+            help=".h5 and .npz hold P with its diagnostics. These hold P only: .npy, .ark, "
+            "ark:FILE, ark,t:FILE, ark,scp:ARCHIVE,SCRIPT and -.",
         ),
     ] = None,
     diagnostics: Annotated[
@@ -53,23 +59,19 @@ def precondition(
         option("--diagnostics", group=OUTPUT, metavar="FILE", help="A .h5 or .npz without P."),
     ] = None,
     out_dir: shared.OutDir = None,
+    plot: shared.Plot = None,
     format: shared.Format = None,
     force: shared.Force = False,
     from_list: Annotated[
         str | None,
         option("--from-list", group=MANY, metavar="FILE", help="More inputs, one to a line."),
     ] = None,
-    shard: Annotated[
-        str | None,
-        option("--shard", group=MANY, metavar="I/N", help="Do share I of N. I counts from 0."),
-    ] = None,
+    shard: shared.Shard = None,
     skip_existing: Annotated[
         bool,
         option("--skip-existing", group=MANY, help="Skip outputs that are whole and up to date."),
     ] = False,
-    keep_going: Annotated[
-        bool, option("--keep-going", group=MANY, help="Go on after an input fails.")
-    ] = False,
+    keep_going: shared.KeepGoing = False,
     scheduler: Annotated[
         str | None,
         option("--scheduler", group=MANY, metavar="ADDRESS", help="Run on this Dask cluster."),
@@ -77,35 +79,64 @@ def precondition(
     device: shared.Device = "auto",
     threads: shared.Threads = None,
     max_memory: shared.MaxMemory = None,
+    outliers: Annotated[
+        int, option("--outliers", group=REPORT, metavar="K", help="Name the K rows of largest β.")
+    ] = 3,
+    labels: Annotated[
+        str | None,
+        option(
+            "--labels",
+            group=REPORT,
+            metavar="FILE",
+            help="A label for each row: an array, or lines of text.",
+        ),
+    ] = None,
+    sort: Annotated[str | None, shared.sort_by("name|beta|lambda|condition")] = None,
+    top: shared.Top = None,
+    as_csv: shared.Csv = False,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
     """Precondition each row of R by the other rows. Without an output, only report."""
     from precond_cli.cli.reports.precondition import PreconditionReporter
+    from precond_cli.cli.reports.table import Listing
     from precond_cli.fisher.method import Method
     from precond_cli.jobs.precondition import Precondition
-    from precond_cli.jobs.runner.batch import Destination, Job, make_tasks, read_list
-    from precond_cli.jobs.runner.minibatches import Reading
+    from precond_cli.jobs.runner.batch import Job
+    from precond_cli.jobs.runner.masks import Labels
+    from precond_cli.jobs.runner.tasks import Destination, make_tasks, read_list
 
     method = Method(alpha, lam, rescale, per_row_lambda, precision, eigs)
-    reading = Reading(flatten, batch_size, mask, append_ones, transpose)
+    reading = shared.reading(context)
     resources = shared.resources(device, threads, max_memory)
     inputs = [*(inputs or []), *(read_list(from_list) if from_list else [])]
     if not inputs:
         raise InputError("no input was given", hint="see `precond precondition --help`")
-    shared.require_one_stdin(*inputs, mask, from_list)
+    shared.require_one_stdin(*inputs, reading.mask, labels, from_list)
     destination = Destination(output, diagnostics, out_dir, format, force)
     tasks = make_tasks(inputs, destination, shard)
     if keep_going and not out_dir and (output or diagnostics) and len(inputs) > 1:
         raise InputError("--keep-going needs an output for each input", hint="use --out-dir")
-    job = Job(
-        Precondition(method, reading),
-        tasks,
-        resources,
-        protected=[*inputs, *filter(None, [from_list])],
-        out_dir=out_dir,
-        skip_existing=skip_existing,
-        scheduler=scheduler,
+    read = [*inputs, *filter(None, [from_list])]
+    written = [target.path for task in tasks for target in task.targets]
+    check_plot(plot, force=force, inputs=[*read, reading.mask, labels], outputs=written)
+    operation = Precondition(
+        method,
+        reading,
+        None if labels is None else Labels(labels),
+        outliers,
+        shows_spectrum=bool(plot) or sort == "condition",
+        keeps_betas=bool(plot),
     )
-    out = Report(as_json=as_json, quiet=quiet, to_stderr=job.writes_to_stdout)
-    raise typer.Exit(PreconditionReporter(out, method).run(job, keep_going=keep_going))
+    job = Job(operation, tasks, resources, read, out_dir, skip_existing, scheduler)
+    out = Report(as_json=as_json, as_csv=as_csv, quiet=quiet, to_stderr=job.writes_to_stdout)
+    reporter = PreconditionReporter(out, Listing(sort, top), operation)
+    code = reporter.run(job, keep_going=keep_going)
+    if plot and reporter.drawn:
+        from precond_cli.cli.plots.precondition import draw_arrays
+
+        draw_arrays(reporter.drawn, reporter.finished, method, plot, force=force)
+        out.line(wrote([plot]), style="green")
+    elif plot:
+        warn("no array was computed, so there is nothing to plot")
+    raise typer.Exit(code)

@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+import typer
+
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import METHOD, argument, option
 from precond_cli.cli.reports.report import Report, wrote
@@ -12,43 +14,57 @@ MOST_VALUES = 1000
 
 
 def sweep(
-    address: Annotated[str, argument("INPUT", "FILE, FILE:NAME (a name or a glob), or -.")],
+    context: typer.Context,
+    inputs: Annotated[
+        list[str], argument("INPUT...", "FILE, FILE:NAME (a name or a glob), a folder, or -.")
+    ],
     alpha: Annotated[
         str, option("--alpha", group=METHOD, metavar="A,B,...", help="The values of α to try.")
     ] = "0.001,0.01,0.1,1,4,10",
     flatten: shared.Flatten = False,
     batch_size: shared.BatchSize = None,
     mask: shared.Mask = None,
+    padding_mask: shared.PaddingMask = None,
+    feature_axis: shared.FeatureAxis = None,
+    exclude: shared.Exclude = None,
     append_ones: shared.AppendOnes = False,
     transpose: shared.Transpose = False,
     plot: shared.Plot = None,
     force: shared.Force = False,
+    shard: shared.Shard = None,
+    keep_going: shared.KeepGoing = False,
     device: shared.Device = "auto",
     threads: shared.Threads = None,
     max_memory: shared.MaxMemory = None,
+    sort: Annotated[str | None, shared.sort_by("name|beta|lambda|condition|angle")] = None,
+    top: shared.Top = None,
+    as_csv: shared.Csv = False,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
     """Show what each α does to λ, the conditioning, β and the direction of P."""
     from precond_cli.cli.plots.figures import check_plot
     from precond_cli.cli.reports.sweep import SweepReporter
+    from precond_cli.cli.reports.table import Listing
+    from precond_cli.formats.addresses import files_of
     from precond_cli.jobs.runner.batch import Job
-    from precond_cli.jobs.runner.minibatches import Reading
-    from precond_cli.jobs.runner.operation import Task
+    from precond_cli.jobs.runner.tasks import Destination, make_tasks
     from precond_cli.jobs.sweep import Sweep
 
-    shared.require_one_stdin(address, mask)
-    alphas = _parse_alphas(alpha)
-    operation = Sweep(alphas, Reading(flatten, batch_size, mask, append_ones, transpose))
-    check_plot(plot, force=force, inputs=[address, mask])
-    out = Report(as_json=as_json, quiet=quiet)
-    reporter = SweepReporter(out, alphas, keeps_all=bool(plot))
-    reporter.run(Job(operation, [Task((address,))], shared.resources(device, threads, max_memory)))
-    if plot:
+    inputs, reading, alphas = files_of(inputs), shared.reading(context), _parse_alphas(alpha)
+    shared.require_one_stdin(*inputs, reading.mask)
+    check_plot(plot, force=force, inputs=[*inputs, reading.mask])
+    tasks = make_tasks(inputs, Destination(), shard)
+    job = Job(Sweep(alphas, reading), tasks, shared.resources(device, threads, max_memory))
+    out = Report(as_json=as_json, as_csv=as_csv, quiet=quiet)
+    reporter = SweepReporter(out, Listing(sort, top), alphas, keeps_all=bool(plot))
+    code = reporter.run(job, keep_going=keep_going)
+    if plot and reporter.kept:
         from precond_cli.cli.plots.sweep import draw_sweep
 
         draw_sweep(reporter.kept, alphas, plot, force=force)
         out.line(wrote([plot]), style="green")
+    raise typer.Exit(code)
 
 
 def _parse_alphas(text: str) -> list[float]:

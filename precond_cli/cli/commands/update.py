@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+import typer
+
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import METHOD, OUTPUT, argument, option
 from precond_cli.cli.reports.report import Report
@@ -10,6 +12,7 @@ EXAMPLE = "precond update inputs.npy gradients.npy --alpha 4 --lr 0.01 -o delta.
 
 
 def update(
+    context: typer.Context,
     inputs: Annotated[str, argument("INPUTS", "The layer's inputs, without the column of ones.")],
     gradients: Annotated[str, argument("GRADIENTS", "The derivatives at the layer's outputs.")],
     output: Annotated[
@@ -36,24 +39,37 @@ def update(
     flatten: shared.Flatten = False,
     batch_size: shared.BatchSize = None,
     mask: shared.Mask = None,
+    padding_mask: shared.PaddingMask = None,
+    feature_axis: shared.FeatureAxis = None,
+    exclude: shared.Exclude = None,
     transpose: shared.Transpose = False,
+    shard: shared.Shard = None,
+    keep_going: shared.KeepGoing = False,
     device: shared.Device = "auto",
     threads: shared.Threads = None,
     max_memory: shared.MaxMemory = None,
+    sort: Annotated[str | None, shared.sort_by("name|angle|lambda")] = None,
+    top: shared.Top = None,
+    as_csv: shared.Csv = False,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
     """Compute layers' updates, preconditioned on both sides. Without an output, only report."""
+    from precond_cli.cli.reports.table import Listing
     from precond_cli.cli.reports.update import UpdateReporter
     from precond_cli.fisher.method import Method
-    from precond_cli.jobs.runner.batch import Destination, Job, paired_tasks
-    from precond_cli.jobs.runner.minibatches import Reading
+    from precond_cli.formats.addresses import files_of
+    from precond_cli.jobs.runner.batch import Job
+    from precond_cli.jobs.runner.tasks import Destination, paired_tasks
     from precond_cli.jobs.update import Update
 
-    shared.require_one_stdin(inputs, gradients, mask)
-    reading = Reading(flatten, batch_size, mask, transpose=transpose)
+    reading = shared.reading(context)
+    shared.require_one_stdin(inputs, gradients, reading.mask)
     operation = Update(Method(alpha, rescale=True), reading, lr, max_change)
-    tasks = paired_tasks(inputs, gradients, Destination(output, None, out_dir, format, force))
-    job = Job(operation, tasks, shared.resources(device, threads, max_memory), out_dir=out_dir)
-    out = Report(as_json=as_json, quiet=quiet, to_stderr=job.writes_to_stdout)
-    UpdateReporter(out, operation).run(job)
+    destination = Destination(output, None, out_dir, format, force)
+    tasks = paired_tasks(inputs, gradients, destination, shard, keep_going=keep_going)
+    resources = shared.resources(device, threads, max_memory)
+    job = Job(operation, tasks, resources, files_of([inputs, gradients]), out_dir)
+    out = Report(as_json=as_json, as_csv=as_csv, quiet=quiet, to_stderr=job.writes_to_stdout)
+    reporter = UpdateReporter(out, Listing(sort, top), operation)
+    raise typer.Exit(reporter.run(job, keep_going=keep_going))

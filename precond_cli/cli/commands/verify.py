@@ -1,6 +1,6 @@
 """`precond verify`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -13,10 +13,13 @@ CHECK = "Check"
 
 
 def verify(
+    context: typer.Context,
     inputs: Annotated[str, argument("R", "The input: FILE, FILE:NAME, a folder, or -.")],
     results: Annotated[
         str | None,
-        argument("P", "Any program's output, or a result file with its recorded settings."),
+        argument(
+            "P", "Any program's output, a result file with its recorded settings, or a folder."
+        ),
     ] = None,
     rtol: Annotated[
         float | None,
@@ -47,32 +50,41 @@ def verify(
     flatten: shared.Flatten = False,
     batch_size: shared.BatchSize = None,
     mask: shared.Mask = None,
+    padding_mask: shared.PaddingMask = None,
+    feature_axis: shared.FeatureAxis = None,
+    exclude: shared.Exclude = None,
     append_ones: shared.AppendOnes = False,
     transpose: shared.Transpose = False,
+    shard: shared.Shard = None,
+    keep_going: shared.KeepGoing = False,
     device: shared.Device = "auto",
     threads: shared.Threads = None,
     max_memory: shared.MaxMemory = None,
+    sort: Annotated[str | None, shared.sort_by("name|error")] = None,
+    top: shared.Top = None,
+    as_csv: shared.Csv = False,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
     """Check every row of P against the definition, and say why it fails."""
+    from precond_cli.cli.reports.table import Listing
     from precond_cli.cli.reports.verify import VerifyReporter
     from precond_cli.fisher.verify.comparison import Tolerance
-    from precond_cli.jobs.runner.batch import Job, paired_tasks
+    from precond_cli.jobs.runner.batch import Job
+    from precond_cli.jobs.runner.tasks import paired_tasks
     from precond_cli.jobs.verify import Verify, parse_rows
 
-    values = {"alpha": alpha, "lam": lam, "batch_size": batch_size, "mask": mask}
-    switches = {
-        "rescale": rescale,
-        "per_row_lambda": per_row_lambda,
-        "flatten": flatten,
-        "append_ones": append_ones,
-        "transpose": transpose,
+    reading = shared.reading(context)
+    settings = {"alpha": alpha, "lam": lam, "rescale": rescale, "per_row_lambda": per_row_lambda}
+    settings |= vars(reading)
+    given = {
+        name: value for name, value in settings.items() if value is not None and value is not False
     }
-    given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
-    given |= {name: True for name, is_on in switches.items() if is_on}
-    shared.require_one_stdin(inputs, results, mask)
+    shared.require_one_stdin(inputs, results, reading.mask)
     operation = Verify(given, Tolerance(method, rtol), parse_rows(rows))
     resources = shared.resources(device, threads, max_memory)
-    job = Job(operation, paired_tasks(inputs, results), resources)
-    raise typer.Exit(VerifyReporter(Report(as_json=as_json, quiet=quiet)).run(job))
+    job = Job(
+        operation, paired_tasks(inputs, results, None, shard, keep_going=keep_going), resources
+    )
+    out = Report(as_json=as_json, as_csv=as_csv, quiet=quiet)
+    raise typer.Exit(VerifyReporter(out, Listing(sort, top)).run(job, keep_going=keep_going))

@@ -1,6 +1,7 @@
 """What every `--plot` shares: checks before any work, and a picture saved whole."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import PurePath
@@ -22,7 +23,13 @@ def _format_of(path: str) -> str:
     return PurePath(path).suffix.lower().removeprefix(".")
 
 
-def check_plot(path: str | None, *, force: bool, inputs: Sequence[str | None]) -> None:
+def check_plot(
+    path: str | None,
+    *,
+    force: bool,
+    inputs: Sequence[str | None],
+    outputs: Iterable[str | None] = (),
+) -> None:
     """Refuse a `--plot` that could not be saved, or would replace a file behind these addresses."""
     if path is None:
         return
@@ -31,6 +38,8 @@ def check_plot(path: str | None, *, force: bool, inputs: Sequence[str | None]) -
 
     if _format_of(path) not in _FORMATS:
         raise InputError("a picture's name must end in .png, .svg or .pdf", where=path)
+    if os.path.realpath(path) in map(os.path.realpath, filter(None, outputs)):
+        raise InputError("-o and --plot name the same file", where=path)
     if find_spec("matplotlib") is None:
         hint = install_hint("plot")
         raise ResourceError("--plot needs matplotlib", hint=hint)

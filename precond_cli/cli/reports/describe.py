@@ -12,8 +12,6 @@ from precond_cli.fisher.method import Method
 from precond_cli.jobs.runner.minibatches import Batching
 from precond_cli.jobs.runner.operation import Done
 
-MOST_LINES = 20  # Of a table with a line per array or matrix.
-
 
 def shape(lengths: Sequence[int]) -> str:
     return "×".join(map(str, lengths))
@@ -32,12 +30,18 @@ def reading(batching: Batching) -> str:
         or len(batching.shape) > 3,
         f"the last has {counted(last, 'row')}": last,
         "transposed": settings.transpose,
+        f"features on axis {settings.feature_axis}": settings.feature_axis is not None,
         "flattened": settings.flatten and len(batching.shape) > 2,
         "ones appended": settings.append_ones,
         "masked": settings.mask,
     }
     applying = ", ".join(remark for remark, applies in remarks.items() if applies)
     return f"{size}, {batching.stored_type}" + (f" ({applying})" if applying else "")
+
+
+def size(batching: Batching) -> str:
+    each = shape((batching.batch, batching.cols))
+    return f"{batching.count:,} of {each}" if batching.index_shape else each
 
 
 def method(settings: Method) -> str:
@@ -78,8 +82,26 @@ class Ranges(dict[str, tuple[float, float]]):
             if least <= greatest:
                 self[name] = least, greatest
 
+    def merge(self, other: "Ranges") -> None:
+        for name, ends in other.items():
+            least, greatest = self.get(name, ends)
+            self[name] = min(least, ends[0]), max(greatest, ends[1])
+
     def span(self, name: str) -> str:
         return span(*self[name]) if name in self else ""
+
+    def columns(self, *names: str) -> dict[str, float | None]:
+        """For CSV."""
+        ends = {name: self.get(name, (math.nan, math.nan)) for name in names}
+        return {
+            f"{name}_{end}": finite(value)
+            for name in names
+            for end, value in zip(("min", "max"), ends[name], strict=True)
+        }
+
+    @property
+    def greatest(self) -> dict[str, float]:
+        return {name: greatest for name, (_, greatest) in self.items()}
 
 
 def finite(value: float) -> float | None:

@@ -1,101 +1,148 @@
 """The report of `precond precondition`: a card for one array, a table for many, or JSON."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.cli.reports import describe
-from precond_cli.cli.reports.describe import MOST_LINES
 from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
-from precond_cli.fisher.diagnostics import ROWS_NAMED
+from precond_cli.cli.reports.table import Line, Listing
+from precond_cli.fisher.diagnostics import ROWS_NAMED, largest
 from precond_cli.fisher.method import Method
-from precond_cli.formats.base import UNNAMED
-from precond_cli.jobs.precondition import Summary
-from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.formats.labels import Label
+from precond_cli.jobs.precondition import Precondition, Summary
+from precond_cli.jobs.runner.masks import Labels
 from precond_cli.jobs.runner.operation import Done
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PICTURE_WIDTH = 40
+_SYMBOLS = {"lambda": "λ", "gamma": "γ", "beta": "β"}
+MOST_DRAWN = 80
+
+
+class Outlier(NamedTuple):
+    beta: float
+    place: list[int]
+    label: Label | None
+
+    def __str__(self) -> str:
+        place = str(self.place) if self.place[1:] else f"row {self.place[0]}"
+        return place if self.label is None else f"{place} {self.label!r:.42}"
 
 
 class Totals:
     """The ranges of what many blocks gave, in constant memory."""
 
-    def __init__(self, first: Done[Summary]) -> None:
-        self.first, self.batching = first.figures, first.batching
+    def __init__(self, first: Done[Summary], operation: Precondition) -> None:
+        self.first, self.batching, self._operation = first.figures, first.batching, operation
         self.matrices = 0
         self.devices: dict[str, None] = {}
         self.ranges = describe.Ranges()
         self.span = self.ranges.span
-        self.top_rows: list[tuple[float, int, int]] = []
+        self.worst = first  # The block with the largest β.
+        self._top: list[tuple[float, int]] = []
 
     def add(self, done: Done[Summary]) -> None:
-        summary = done.figures
+        summary, most = done.figures, self._operation.outliers
         self.matrices += done.count
         self.devices[done.device] = None
-        self.top_rows = sorted(self.top_rows + summary.top_rows, key=lambda top: -top[0])
-        del self.top_rows[ROWS_NAMED:]
+        if done is not self.worst and summary.beta.max() > self.ranges["beta"][1]:
+            self.worst = done
+        betas, numbers = summary.top_betas.ravel(), summary.top_numbers.ravel()
+        self._top += ((float(betas[i]), int(numbers[i])) for i in largest(betas, most))
+        self._top = sorted(self._top, key=lambda top: -top[0])[:most]
         lam = summary.lam if summary.row_lambda is None else summary.row_lambda
-        self.ranges.add({"λ": lam, "scale": summary.scale, "γ": summary.gamma, "β": summary.beta})
+        self.ranges.add(
+            {"lambda": lam, "gamma": summary.gamma, "beta": summary.beta, "scale": summary.scale}
+        )
         if (spectra := summary.eigenvalues) is not None:
             condition = spectra[:, 0] / np.fmin.reduce(spectra, axis=1)
             self.ranges.add({"eigenvalues": spectra, "condition": condition})
 
+    @property
+    def outliers(self) -> list[Outlier]:
+        batching, labels = self.batching, self._operation.labels
+        return [
+            Outlier(beta, batching.place(row), labels.of(batching, row) if labels else None)
+            for beta, row in self._top
+            if beta > -np.inf
+        ]
+
 
 class PreconditionReporter(Reporter[Summary]):
     activity = "Preconditioning"
+    sort_keys = ("beta", "lambda", "condition")
 
-    def __init__(self, out: Report, method: Method) -> None:
-        super().__init__(out)
-        self._method = method
-        self._first_arrays: list[Totals] = []
-        self._overall: Totals | None = None
+    def __init__(self, out: Report, listing: Listing, operation: Precondition) -> None:
+        super().__init__(out, listing)
+        self._operation, self._method = operation, operation.working_method
+        self.drawn: list[Totals] = []  # The arrays with the largest β, in their order.
+        self.finished = 0
+        self._latest: Totals | None = None
+        self._overall, self._matrices = describe.Ranges(), 0
+        self._devices: dict[str, None] = {}
+        method = self._method
+        self._figures = [
+            "lambda",
+            "beta",
+            *["scale"] * method.rescale,
+            *["condition"] * method.eigs,
+        ]
+        names = (_SYMBOLS.get(name, name) for name in self._figures)
+        self.table.headers = ["read as", *names, *["largest β"] * bool(operation.outliers)]
 
     def add(self, done: Done[Summary]) -> None:
         if self.out.wants_json:
-            self.out.records(_records(done, self._method))
-        if not self.out.wants_text:
+            self.table.records(_records(done, self._operation))
+        if not (self.table.wants_lines or self._operation.keeps_betas):
             return
-        if self.arrays <= MOST_LINES:
-            if done.first == 0:
-                self._first_arrays.append(Totals(done))
-            self._first_arrays[-1].add(done)
-        self._overall = self._overall or Totals(done)
-        self._overall.add(done)
+        if done.first == 0 or not self._latest:
+            self._latest = Totals(done, self._operation)
+        self._latest.add(done)
+        if done.is_last:
+            self._end_array(self._latest)
+
+    def _end_array(self, totals: Totals) -> None:
+        self.finished += 1
+        self._overall.merge(totals.ranges)
+        self._matrices += totals.matrices
+        self._devices |= totals.devices
+        if self.table.wants_lines:
+            self.table.add(self._line(totals))
+        if self._operation.keeps_betas:
+            self.drawn.append(totals)
+            if len(self.drawn) > MOST_DRAWN:
+                self.drawn.remove(min(self.drawn, key=lambda each: each.ranges["beta"][1]))
+
+    def _line(self, totals: Totals) -> Line:
+        batching, outliers, asked = totals.batching, totals.outliers, self._operation.outliers
+        cells = [describe.size(batching), *map(totals.span, self._figures)]
+        named = outliers[:1] if asked == ROWS_NAMED else outliers
+        cells += [", ".join(map(str, named))] * bool(asked)
+        columns: dict[str, object] = {}
+        if self.out.wants_csv:
+            columns = {"matrices": batching.count, "rows": batching.batch, "cols": batching.cols}
+            columns |= totals.ranges.columns("lambda", "gamma", *self._figures[1:])
+            worst = next(iter(outliers), None)
+            columns["outlier_index"] = worst and str(worst.place)
+            columns |= {"outlier_label": worst and worst.label} if self._operation.labels else {}
+        return Line(batching.path, batching.name, cells, columns, totals.ranges.greatest)
 
     def summarise(self) -> None:
-        if self._overall and self.arrays == 1:
-            self.out.line(self._overall.batching.label, style="bold")
-            self.out.fields(list(_card(self._overall, self._method)))
-        elif self._overall:
-            self._print_table(self._overall)
-
-    def _print_table(self, overall: Totals) -> None:
-        method, shown = self._method, self._first_arrays
-        is_one_file = self.tasks == 1 and len({totals.batching.path for totals in shown}) == 1
-        self.out.line(
-            f"{overall.batching.path}: " * is_one_file + f"{counted(self.arrays, 'array')}, "
-            f"{counted(overall.matrices, 'matrix', 'matrices')}, "
-            f"{describe.method(method)}, on {' and '.join(overall.devices)}",
-            style="bold",
-        )
-        columns = ["λ", "γ", "β", *["scale"] * method.rescale, *["condition"] * method.eigs]
-        rows = [
-            [*_name_and_reading(totals.batching, is_one_file), *map(totals.span, columns)]
-            for totals in shown
-        ]
-        if self.arrays > MOST_LINES:
-            rows[MOST_LINES // 2 :] = [[f"all {self.arrays:,}", "", *map(overall.span, columns)]]
-        self.out.table(["array", "read as", *columns], rows)
-
-
-def _name_and_reading(batching: Batching, is_one_file: bool) -> tuple[str, str]:
-    name = (batching.name or UNNAMED) if is_one_file else batching.label
-    size = describe.shape((batching.batch, batching.cols))
-    return name, f"{batching.count:,} of {size}" if batching.index_shape else size
+        if self._latest and self.table.count == 1 and self.out.wants_text and not self.has_failures:
+            self.out.line(self._latest.batching.label, style="bold")
+            self.out.fields(list(_card(self._latest, self._method)))
+        elif self.table.count:
+            matrices = counted(self._matrices, "matrix", "matrices")
+            self.title(
+                f"{counted(self.table.count, 'array')}, {matrices}, "
+                f"{describe.method(self._method)}, on {' and '.join(self._devices)}"
+            )
+            spans = map(self._overall.span, self._figures)
+            self.table.finish(["", *spans, *[""] * bool(self._operation.outliers)])
 
 
 def _card(totals: Totals, method: Method) -> Iterator[tuple[str, str]]:
@@ -109,17 +156,13 @@ def _card(totals: Totals, method: Method) -> Iterator[tuple[str, str]]:
         " and ".join(totals.devices) + ", single precision" * (method.precision == "single"),
     )
     origin = f"α = {number(method.alpha, 7)}" if method.alpha else "fixed"
-    yield "λ", f"{totals.span('λ')} ({origin}{', per row' * method.per_row_lambda})"
+    yield "λ", f"{totals.span('lambda')} ({origin}{', per row' * method.per_row_lambda})"
     if method.rescale:
         yield "scale", totals.span("scale")
-    for name, spread in (("γ", first.gamma), ("β", first.beta)):
-        yield name, totals.span(name) + f", median {number(spread[0, 1])}" * is_one
-    places = [
-        f"row {row}{f' of {batching.indices(at, 1)[0]}' * (not is_one)} ({number(beta)})"
-        for beta, at, row in totals.top_rows
-    ]
-    if places:
-        yield "largest β", ", ".join(places)
+    for name, spread in (("gamma", first.gamma), ("beta", first.beta)):
+        yield _SYMBOLS[name], totals.span(name) + f", median {number(spread[0, 1])}" * is_one
+    if outliers := totals.outliers:
+        yield "largest β", ", ".join(f"{each} ({number(each.beta)})" for each in outliers)
     if "condition" not in totals.ranges:
         return
     least, greatest = totals.ranges["eigenvalues"]
@@ -141,14 +184,27 @@ def _picture(eigenvalues: NDArray[Any]) -> str:
     return "".join(_BARS[round(level)] for level in levels)
 
 
-def _records(done: Done[Summary], method: Method) -> Iterator[dict[str, Any]]:
-    summary, common = done.figures, {"cols": done.batching.cols, "alpha": method.alpha}
+def _outlier_records(done: Done[Summary], labels: Labels | None) -> Iterator[list[dict[str, Any]]]:
+    batching, betas, numbers = done.batching, done.figures.top_betas, done.figures.top_numbers
+    places = np.stack(np.unravel_index(numbers, batching.row_shape), axis=-1)
+    for of_matrix in zip(betas.tolist(), numbers.tolist(), places.tolist(), strict=True):
+        yield [
+            {"row": row % batching.group_rows, "index": place, "beta": beta}
+            | ({"label": labels.of(batching, row)} if labels else {})
+            for beta, row, place in zip(*of_matrix, strict=True)
+            if beta > -np.inf
+        ]
+
+
+def _records(done: Done[Summary], operation: Precondition) -> Iterator[dict[str, Any]]:
+    summary, common = done.figures, {"cols": done.batching.cols, "alpha": operation.method.alpha}
+    outliers = _outlier_records(done, operation.labels)
     columns = (summary.rows, summary.lam, summary.scale, summary.gamma, summary.beta)
     figures = zip(describe.identities(done), *(column.tolist() for column in columns), strict=True)
     for i, ((record, warnings), rows, lam, scale, gamma, beta) in enumerate(figures):
         record |= {"rows": rows, **common, "lambda": lam, "scale": scale, "device": done.device}
         record |= {"gamma": describe.spread(gamma), "beta": describe.spread(beta)}
-        record["warnings"] = warnings
+        record["largest_beta"], record["warnings"] = next(outliers), warnings
         if summary.row_lambda is not None:
             record["row_lambda"] = describe.spread(summary.row_lambda[i].tolist())
         if summary.eigenvalues is not None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TextIO
 
-from precond_cli.errors import GpuError, Notice, PrecondError, spelled
+from precond_cli.errors import GpuError, InputError, Notice, PrecondError, spelled
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -67,12 +67,17 @@ def warn(message: str) -> None:
 class Report:
     """A command's report. `record` prints only with --json, and the other methods only without."""
 
-    def __init__(self, *, as_json: bool, quiet: bool, to_stderr: bool = False) -> None:
+    def __init__(
+        self, *, as_json: bool, quiet: bool, as_csv: bool = False, to_stderr: bool = False
+    ) -> None:
+        if as_json and as_csv:
+            raise InputError("--json and --csv cannot both be given")
         self.is_quiet = quiet
         self.wants_json = as_json and not quiet
-        self.wants_text = not as_json and not quiet
+        self.wants_csv = as_csv and not quiet
+        self.wants_text = not (as_json or as_csv or quiet)
         self._to_stderr = to_stderr
-        self._on_terminal = self._stream.isatty()
+        self.is_on_terminal = self._stream.isatty()
 
     @property
     def _stream(self) -> TextIO:
@@ -87,10 +92,15 @@ class Report:
             self._stream.writelines(_as_json(o) + "\n" for o in objects)
             self._stream.flush()
 
+    def csv(self, cells: Iterable[object]) -> None:
+        import csv
+
+        csv.writer(self._stream, lineterminator="\n").writerow(map(_inert, cells))
+
     def line(self, text: str = "", style: str = "") -> None:
         if not self.wants_text:
             return
-        if self._on_terminal:
+        if self.is_on_terminal:
             _console(self._stream).print(printable(text), style=style)
         else:
             print(printable(text), file=self._stream, flush=True)
@@ -104,13 +114,21 @@ class Report:
             return
         cells = [[printable(cell) for cell in row] for row in rows]
         titles = headers and [printable(header) for header in headers]
-        if self._on_terminal:
+        if self.is_on_terminal:
             _print_rich_table(_console(self._stream), titles, cells)
             return
         lines = [titles, *cells] if titles else cells
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for line in lines:
-            self.line("  " + "  ".join(map(str.ljust, line, widths)).rstrip())
+        text = ("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        print("\n".join(text), file=self._stream, flush=True)
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that begins like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    is_risky = cell.lstrip().startswith(("=", "+", "-", "@")) and len(cell) > 1
+    return "'" * is_risky + printable(cell)
 
 
 @cache

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
 from precond_cli.cli.reports import describe, report
 from precond_cli.cli.reports.report import Report, counted, in_flags
+from precond_cli.cli.reports.table import Listing, Table
 from precond_cli.errors import ExitCode, Notice, NoticeKind
 from precond_cli.jobs.runner.batch import Job, run_job
 from precond_cli.jobs.runner.operation import Done, Event, Figures, TaskResult
@@ -16,9 +17,10 @@ NOTICES_OF_A_KIND = 3
 
 class Reporter(ABC, Generic[Figures]):
     activity: str  # For the progress bar.
+    sort_keys: Sequence[str] = ()  # The first says which arrays are the worst.
 
-    def __init__(self, out: Report) -> None:
-        self.out = out
+    def __init__(self, out: Report, listing: Listing | None = None) -> None:
+        self.out, self.table = out, Table(out, listing or Listing(), self.sort_keys)
         self.arrays = 0  # So far, with the one that is under way.
         self._results: Counter[str] = Counter()
         self._notices: Counter[NoticeKind] = Counter()
@@ -42,6 +44,15 @@ class Reporter(ABC, Generic[Figures]):
             run_job(job, self._tell)
         return self._finish()
 
+    def title(self, text: str) -> None:
+        """Above the table."""
+        path = self.table.only_path
+        self.out.line(f"{path}: {text}" if path else text, style="bold")
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._results["failed"])
+
     def _tell(self, event: Event) -> None:
         if isinstance(event, Done):
             self._take(event)
@@ -63,7 +74,9 @@ class Reporter(ABC, Generic[Figures]):
                     self._remarks.append((f"{place}: {notice.text}", notice.text * is_plain))
                 else:
                     report.warn(f"{place}: {in_flags(notice.text)}")
-        self.arrays += done.first == 0
+        if done.first == 0:
+            self.arrays += 1
+            self.table.begin_array()
         self.add(done)
         if self.tasks == 1 and done.batching.name is None:
             self._show_progress((done.first + done.count) / done.batching.count)

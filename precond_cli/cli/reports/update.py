@@ -3,26 +3,48 @@
 from precond_cli.cli.reports import describe
 from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
+from precond_cli.cli.reports.table import Line, Listing
 from precond_cli.jobs.runner.operation import Done
 from precond_cli.jobs.update import Figures, Update
+
+_FIGURES = {"input_lambda": "λ of inputs", "gradient_lambda": "λ of gradients"}
+_FIGURES |= {name: name for name in ("change", "factor", "angle")}
 
 
 class UpdateReporter(Reporter[Figures]):
     activity = "Updating"
+    sort_keys = ("angle", "lambda")
 
-    def __init__(self, out: Report, update: Update) -> None:
-        super().__init__(out)
-        self._update = update
-        self._layers: list[tuple[Done[Figures], describe.Ranges]] = []
+    def __init__(self, out: Report, listing: Listing, update: Update) -> None:
+        super().__init__(out, listing)
+        self._update, self._overall = update, describe.Ranges()
+        self._latest: tuple[Done[Figures], describe.Ranges] | None = None
+        self.table.headers = ["Δ", *_FIGURES.values()]
 
     def add(self, done: Done[Figures]) -> None:
-        update, (X, G) = self._update, done.batchings
-        if self.out.wants_text:
-            if done.first == 0:
-                self._layers.append((done, describe.Ranges()))
-            self._layers[-1][1].add(done.figures)
-        if not self.out.wants_json:
+        if self.out.wants_json:
+            self._add_records(done)
+        if not self.table.wants_lines:
             return
+        if done.first == 0 or not self._latest:
+            self._latest = done, describe.Ranges()
+        (X, G), ranges = done.batchings, self._latest[1]
+        ranges.add(done.figures)
+        if done.is_last:
+            self._overall.merge(ranges)
+            columns = {
+                "gradients": G.label,
+                "outputs": G.cols,
+                "inputs": X.cols - 1,
+                **ranges.columns(*_FIGURES),
+            }
+            keys = ranges.greatest | {"lambda": ranges["input_lambda"][1]}
+            self.table.add(
+                Line(X.path, X.name, [_size(done), *map(ranges.span, _FIGURES)], columns, keys)
+            )
+
+    def _add_records(self, done: Done[Figures]) -> None:
+        update, (X, G) = self._update, done.batchings
         common = {
             "gradients": G.label,
             "shape": [G.cols, X.cols],
@@ -31,7 +53,7 @@ class UpdateReporter(Reporter[Figures]):
             "max_change": update.max_change,
             "device": done.device,
         }
-        self.out.records(
+        self.table.records(
             identity
             | common
             | {name: describe.finite(values[i]) for name, values in done.figures.items()}
@@ -40,18 +62,13 @@ class UpdateReporter(Reporter[Figures]):
         )
 
     def summarise(self) -> None:
-        if len(self._layers) == 1:
-            self._print_card(*self._layers[0])
-        elif self._layers:
-            method = describe.method(self._update.method)
-            self.out.line(f"{counted(len(self._layers), 'layer')}, {method}", style="bold")
-            names = "input_lambda", "gradient_lambda", "change", "factor", "angle"
-            rows = [
-                [done.batching.label, _size(done), *map(ranges.span, names)]
-                for done, ranges in self._layers
-            ]
-            headers = ["inputs", "Δ", "λ of inputs", "λ of gradients", "change", "factor", "angle"]
-            self.out.table(headers, rows)
+        if self._latest and self.table.count == 1 and self.out.wants_text and not self.has_failures:
+            self._print_card(*self._latest)
+        elif self.table.count:
+            self.title(
+                f"{counted(self.table.count, 'layer')}, {describe.method(self._update.method)}"
+            )
+            self.table.finish(["", *map(self._overall.span, _FIGURES)])
 
     def _print_card(self, done: Done[Figures], ranges: describe.Ranges) -> None:
         update, (X, G), span = self._update, done.batchings, ranges.span

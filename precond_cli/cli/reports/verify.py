@@ -8,6 +8,7 @@ from typing import Any
 from precond_cli.cli.reports import describe
 from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
+from precond_cli.cli.reports.table import Line, Listing
 from precond_cli.errors import ExitCode, InputError
 from precond_cli.fisher.diagnostics import name_rows
 from precond_cli.jobs.runner.minibatches import Batching
@@ -27,9 +28,13 @@ _FAULTS = {
 
 class VerifyReporter(Reporter[list[Finding]]):
     activity = "Verifying"
+    sort_keys = ("error",)
 
-    def __init__(self, out: Report) -> None:
-        super().__init__(out)
+    def __init__(self, out: Report, listing: Listing) -> None:
+        super().__init__(out, listing)
+        self.table.headers = ["result", "rows", "failing", "error", "worst row"]
+        self._in_array: Counter[str] = Counter()
+        self._worst_in_array: Finding | None = None
         self._all: Counter[str] = Counter()
         self._failed: Counter[str] = Counter()
         self._terms: dict[str, str | None] = {}  # None where the matrices differ.
@@ -38,11 +43,19 @@ class VerifyReporter(Reporter[list[Finding]]):
     def add(self, done: Done[list[Finding]]) -> None:
         if self.out.wants_json:
             about = list(describe.identities(done))
-            self.out.records(_record(f, *about[f.ordinal - done.first]) for f in done.figures)
+            self.table.records(_record(f, *about[f.ordinal - done.first]) for f in done.figures)
         for name, text in _terms(done.batching, done.figures[0]) if done.figures else ():
             if self._terms.setdefault(name, text) != text:
                 self._terms[name] = None
+        if done.first == 0:
+            self._in_array, self._worst_in_array = Counter(), None
         for finding in done.figures:
+            self._in_array.update(
+                rows=finding.checked_rows,
+                failed_rows=len(finding.failed_rows),
+                faults=len(finding.faults),
+            )
+            self._worst_in_array = max(self._worst_in_array or finding, finding, key=_severity)
             self._all["matrices"] += 1
             self._all["rows"] += finding.checked_rows
             if not self._worst or _severity(finding) > _severity(self._worst[1]):
@@ -51,17 +64,25 @@ class VerifyReporter(Reporter[list[Finding]]):
                 self._failed.update(matrices=1, rows=len(finding.failed_rows))
                 if self._failed["matrices"] <= FAILURES_SHOWN:
                     _print_card(done.batching, finding, self.out)
+        if done.is_last and self._worst_in_array and self.table.wants_lines:
+            self.table.add(_line(done.batching, self._worst_in_array, self._in_array))
 
     def summarise(self) -> ExitCode:
+        if self._worst is None and (self.has_failures or not self.tasks):
+            return ExitCode.DONE
         if self._worst is None:
             raise InputError("there is nothing to check")
         out, failed, (batching, worst) = self.out, self._failed, self._worst
+        if self.table.count > 1 or not out.wants_text:
+            self.table.finish()
         if self._all["matrices"] > 1:
             matrices = counted(self._all["matrices"], "matrix", "matrices")
             rows = counted(self._all["rows"], "row")
             if failed:
                 tally = f"{failed['matrices']:,} of {matrices}, {failed['rows']:,} of {rows}"
                 out.line(f"FAIL  {tally}", style="bold red")
+            elif self.has_failures:
+                out.line(f"The {matrices} that could be checked pass, {rows}", style="bold yellow")
             else:
                 out.line(f"PASS  all {matrices}, {rows}", style="bold green")
             place = f"row {worst.worst_row} of {describe.matrix(batching, worst.ordinal)}"
@@ -75,6 +96,31 @@ class VerifyReporter(Reporter[list[Finding]]):
 
 def _severity(finding: Finding) -> float:
     return math.inf if math.isnan(finding.errors[2]) else finding.errors[2]
+
+
+def _line(batching: Batching, worst: Finding, counts: Counter[str]) -> Line:
+    row = worst.worst_row - batching.first_row(worst.ordinal)
+    place, error = batching.place(batching.number(worst.ordinal, row)), _severity(worst)
+    result, rows, failed = (
+        "FAIL" if counts["faults"] else "PASS",
+        counts["rows"],
+        counts["failed_rows"],
+    )
+    cells = [
+        result,
+        f"{rows:,}",
+        f"{failed:,}",
+        number(error, 2),
+        str(place if place[1:] else place[0]),
+    ]
+    columns = {
+        "result": result,
+        "checked_rows": rows,
+        "failed_rows": failed,
+        "max_error": error,
+        "worst_index": str(place),
+    }
+    return Line(batching.path, batching.name, cells, columns, {"error": error})
 
 
 def _terms(batching: Batching, finding: Finding) -> Iterator[tuple[str, str]]:

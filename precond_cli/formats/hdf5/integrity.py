@@ -22,23 +22,11 @@ from precond_cli.formats.hdf5.links import files_on_the_way, find_file, with_pre
 from precond_cli.formats.hdf5.values import Conventions, Holes, conventions_of
 from precond_cli.formats.result_file import name_bytes
 from precond_cli.formats.storage.boxes import Shape
-from precond_cli.formats.storage.files import File, Readable, cut_short
+from precond_cli.formats.storage.files import LinkedFile, Readable, cut_short
 
 _LEAST_WRITTEN = 0.01  # A dataset with a smaller share of its values stored is refused.
 _DEEPEST_VIRTUAL = 16
 _SPARE_DESCRIPTORS = 32
-
-
-class _LinkedFile:
-    """Opened for each read, since one file can link to more than a process may hold open."""
-
-    seekable = True
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-
-    def read_at(self, buffer: memoryview, offset: int) -> None:
-        File(os.open(self._path, os.O_RDONLY), self._path).read_at(buffer, offset)
 
 
 class Checked(NamedTuple):
@@ -66,7 +54,7 @@ class Storage:
     def holding(self, dataset: Any) -> Readable:
         """The bytes of the file that holds a contiguous dataset."""
         home = self._home(dataset)
-        return _LinkedFile(home) if home in self.other_files else self._file.source.data
+        return LinkedFile(home) if home in self.other_files else self._file.source.data
 
     def check(self, dataset: Any, stored: np.dtype[Any], depth: int = 0) -> Checked:
         shape: Shape = dataset.shape

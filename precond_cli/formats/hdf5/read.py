@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import h5py
 import numpy as np
@@ -90,17 +90,17 @@ def _walk(file: OpenFile, group: Any, prefix: str, above: tuple[Any, ...]) -> It
     links: list[bytes] = []
     group.links.iterate(links.append)
     if refusal := _not_an_array(file, group, prefix, links):
-        yield Entry(prefix or "/", partial(_fail, refusal))
+        yield Entry.failing(prefix or "/", refusal)
         return
     for link in links:
         name = f"{prefix}/{name_text(link)}"
         if name in _MATLAB_INTERNALS:
-            yield Entry(name, partial(_fail, UnusableArray("part of MATLAB's cells and objects")))
+            yield Entry.failing(name, UnusableArray("part of MATLAB's cells and objects"))
             continue
         try:
             child = _follow(file, group, link)
         except InputError as error:
-            yield Entry(name, partial(_fail, error), is_broken_link=True)
+            yield Entry.failing(name, error)._replace(is_broken_link=True)
             continue
         if isinstance(child, h5g.GroupID):
             yield from _walk(file, child, name, (*above, group))
@@ -134,10 +134,6 @@ def _follow(file: OpenFile, group: Any, link: bytes) -> Any:
         raise InputError(f"a broken link to {os.fsdecode(target)}", hint=hint) from None
 
 
-def _fail(error: InputError) -> NoReturn:
-    raise error
-
-
 _MATLAB_NUMBERS = ("double", "single", "int", "uint", "logical")
 
 # The types whose bytes NumPy reads as they are. Any other goes through the library.
@@ -153,11 +149,17 @@ def load_dataset(file: OpenFile, name: str) -> TypedArray:
     with reading():
         dataset = h5d.open(file.id, name_bytes(name))
         stored_shape, is_matlab = dataset.shape, h5a.exists(dataset, b"MATLAB_class")
-        element, is_plain = _element(dataset.get_type())
-        if is_matlab:
-            element = _matlab_element(dataset, element)
-        if stored_shape is None or 0 in stored_shape:
-            raise UnusableArray("empty")
+        try:
+            element, is_plain = _element(dataset.get_type())
+            if is_matlab:
+                element = _matlab_element(dataset, element)
+            if stored_shape is None or 0 in stored_shape:
+                raise UnusableArray("empty")
+        except UnusableArray as reason:
+            shape = stored_shape[::-1] if stored_shape and is_matlab else stored_shape
+            if dataset.get_type().get_class() == h5t.STRING:
+                raise reason.described(shape, "text", partial(_text, file, name)) from None
+            raise reason.described(shape, _type_name(dataset)) from None
         # MATLAB stores its column-major arrays with the axes reversed.
         shape = stored_shape[::-1] if is_matlab else stored_shape
         storage = Storage(file)
@@ -176,6 +178,18 @@ def load_dataset(file: OpenFile, name: str) -> TypedArray:
             array = UnreadableArray(shape, element, error)
         array.files = tuple(storage.other_files)
         return array
+
+
+def _text(file: OpenFile, name: str) -> Any:
+    with reading():
+        return h5py.Dataset(h5d.open(file.id, name_bytes(name)))[()]
+
+
+def _type_name(dataset: Any) -> str:
+    try:
+        return str(dataset.dtype.name)
+    except TypeError:
+        return "unknown"
 
 
 def _element(kind: Any) -> tuple[Element, bool]:
@@ -239,5 +253,5 @@ def _library_array(
     file: OpenFile, name: str, dataset: Any, element: Element, grain: Shape, is_matlab: bool
 ) -> TypedArray:
     if not dataset.shape:
-        return MemoryArray(_read_selection(dataset, element, (), h5s.ALL), element)
+        return MemoryArray.of(_read_selection(dataset, element, (), h5s.ALL), element)
     return _LibraryArray(file, name, dataset.shape, element, grain, -1 if is_matlab else 1)

@@ -103,6 +103,3 @@ class Hdf5Writer(Writer):
         if self._id.valid:
             with suppress(OSError, RuntimeError):
                 self._id.close()
-
-
-writer = Hdf5Writer

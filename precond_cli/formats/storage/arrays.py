@@ -3,6 +3,7 @@
 import math
 import threading
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -52,6 +53,11 @@ def element_of(stored: np.dtype[Any]) -> Element:
     return Element(stored.name, stored, dtype, rounding, step)
 
 
+def element_in_memory(array: StoredArray) -> Element:
+    """Of a copy of the values that were read from this array."""
+    return Element(array.stored_type, array.dtype, array.dtype, array.rounding, array.step)
+
+
 def eight_bit_floats() -> UnusableArray:
     kind = "of 8-bit floats or raw bytes, whose encoding the file does not state"
     return UnusableArray(kind, hint="save it as float32")
@@ -60,6 +66,7 @@ def eight_bit_floats() -> UnusableArray:
 _TILE_BYTES = 16 << 20
 _SHORTEST_RUN = 512  # Elements. Below this, a read costs its system call and not its bytes.
 _TOLERABLE_WASTE = 2
+_MOST_WASTE = 256
 
 
 class TypedArray(StoredArray):
@@ -103,14 +110,20 @@ class UnreadableArray(TypedArray):
 
 
 class MemoryArray(TypedArray):
-    """Values that had to be decoded all at once."""
+    """Values that have to be decoded all at once, which waits until they are wanted."""
 
-    def __init__(self, values: NDArray[Any], element: Element) -> None:
-        super().__init__(values.shape, element)
-        self._table = values.reshape(table_shape(values.shape))
+    def __init__(self, shape: Shape, element: Element, decode: Callable[[], NDArray[Any]]) -> None:
+        super().__init__(shape, element)
+        self._values, self._decoding = cache(decode), threading.Lock()
+
+    @staticmethod
+    def of(values: NDArray[Any], element: Element) -> "MemoryArray":
+        return MemoryArray(values.shape, element, lambda: values)
 
     def fill(self, out: NDArray[Any], rows: range, columns: range) -> None:
-        self.element.widen(self._table[rows.start : rows.stop, columns.start : columns.stop], out)
+        with self._decoding:
+            table = self._values().reshape(table_shape(self.shape))
+        self.element.widen(table[rows.start : rows.stop, columns.start : columns.stop], out)
 
 
 class RawArray(TypedArray):
@@ -204,21 +217,45 @@ class GrainedArray(TypedArray):
         return laid_out(store, 0, self.shape, self.element, fortran=by_columns)
 
 
-class FortranArray(GrainedArray):
-    """Values at an offset, with the first axis varying fastest."""
+class StridedArray(GrainedArray):
+    """Values at an offset, with any steps along the axes: in Fortran order, or a tensor's view."""
 
-    def __init__(self, data: Readable, offset: int, shape: Shape, element: Element) -> None:
-        run = boxes.tile_shape(shape[::-1], [1] * len(shape), _SHORTEST_RUN)
-        super().__init__(shape, element, grain=run[::-1])
+    def __init__(
+        self, data: Readable, offset: int, shape: Shape, element: Element, strides: Shape
+    ) -> None:
         self._data, self._offset = data, offset
+        self._order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        self._back = tuple(np.argsort(self._order).tolist())
+        self._strides = [strides[axis] for axis in self._order]
+        # How many elements one read may take for each that it wants.
+        gaps = boxes.span(shape, strides) // math.prod(shape)
+        self._waste = min(_TOLERABLE_WASTE * max(gaps, 1), _MOST_WASTE)
+        stored_shape = tuple(shape[axis] for axis in self._order)
+        run = boxes.tile_shape(stored_shape, [1] * len(shape), _SHORTEST_RUN)
+        super().__init__(shape, element, grain=tuple(run[at] for at in self._back))
+
+    def _tile(self, shape: Shape) -> Shape:
+        volume = _TILE_BYTES * _TOLERABLE_WASTE // (self._waste * self.element.stored.itemsize)
+        return boxes.tile_shape(shape, self._grain, volume)
 
     def read_box(self, box: Box) -> NDArray[Any]:
-        values = np.empty(boxes.extents(box)[::-1], self.element.stored)
-        length, starts = boxes.runs(self.shape[::-1], box[::-1])
-        buffer, size = bytes_of(values), length * values.itemsize
-        for done, start in zip(range(0, len(buffer), size), starts, strict=True):
-            self._data.read_at(buffer[done : done + size], self._offset + start * values.itemsize)
-        return values.T
+        box, strides = tuple(box[axis] for axis in self._order), self._strides
+        sides, size = boxes.extents(box), self.element.stored.itemsize
+        inner = next(  # The first of the axes that one read covers.
+            k
+            for k in range(len(sides) + 1)
+            if boxes.span(sides[k:], strides[k:]) <= self._waste * math.prod(sides[k:])
+        )
+        starts = np.array(sum(side.start * s for side, s in zip(box, strides, strict=True)))
+        for length, stride in zip(sides[:inner], strides, strict=False):
+            starts = starts[..., None] + stride * np.arange(length)
+        length = boxes.span(sides[inner:], strides[inner:])
+        runs = np.empty((*starts.shape, length), self.element.stored)
+        buffer, each = bytes_of(runs), length * size
+        for done, start in zip(range(0, len(buffer), each), starts.ravel().tolist(), strict=True):
+            self._data.read_at(buffer[done : done + each], self._offset + start * size)
+        steps = (*runs.strides[:-1], *(stride * size for stride in strides[inner:]))
+        return np.ndarray(sides, runs.dtype, runs, strides=steps).transpose(self._back)
 
 
 def laid_out(
@@ -227,12 +264,12 @@ def laid_out(
     """The array whose values follow one another from `offset`."""
     if not fortran or 0 in shape or sum(length > 1 for length in shape) < 2:
         return RawArray(data, offset, shape, element)
-    if data.seekable:
-        return FortranArray(data, offset, shape, element)
-    size = math.prod(shape) * element.stored.itemsize
-    store = scratch(size)
-    copy(data, offset, size, store)
-    return FortranArray(store, 0, shape, element)
+    if not data.seekable:
+        size = math.prod(shape) * element.stored.itemsize
+        copy(data, offset, size, store := scratch(size))
+        data, offset = store, 0
+    strides = tuple(math.prod(shape[:axis]) for axis in range(len(shape)))
+    return StridedArray(data, offset, shape, element, strides)
 
 
 def write_box(target: Writable, offset: int, shape: Shape, box: Box, values: NDArray[Any]) -> None:

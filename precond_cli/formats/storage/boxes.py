@@ -12,6 +12,11 @@ def extents(box: Box) -> Shape:
     return tuple(side.stop - side.start for side in box)
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from the first of a strided array to its last."""
+    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
 def table_boxes(shape: Shape, rows: range, columns: range) -> Iterator[Box]:
     """The few boxes that make up a block of the array's table, in order."""
     for leading in _row_boxes(shape[:-1], rows.start, rows.stop):

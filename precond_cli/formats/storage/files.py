@@ -36,6 +36,11 @@ def bytes_of(array: NDArray[Any]) -> memoryview:
     return np.frombuffer(array.data, np.uint8).data
 
 
+def read_bytes(data: Readable, offset: int, count: int) -> bytearray:
+    data.read_at(memoryview(found := bytearray(count)), offset)
+    return found
+
+
 def cut_short() -> InputError:
     return InputError("truncated: the data ends before its header says it should")
 
@@ -74,6 +79,18 @@ class File:
     def __del__(self) -> None:
         with suppress(AttributeError, OSError):
             self.raw.close()
+
+
+class LinkedFile:
+    """Opened for each read, since one file can link to more than a process may hold open."""
+
+    seekable = True
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def read_at(self, buffer: memoryview, offset: int) -> None:
+        File(os.open(self._path, os.O_RDONLY), self._path).read_at(buffer, offset)
 
 
 class DurableFile(File):

@@ -5,6 +5,9 @@ import os
 import re
 import select
 import stat
+import zlib
+from types import SimpleNamespace
+from typing import Any
 
 from precond_cli.errors import InputError
 from precond_cli.formats.storage.files import (
@@ -17,6 +20,7 @@ from precond_cli.formats.storage.files import (
 )
 
 _READ_AHEAD = 4096
+MAX_TEXT_BYTES = 256 << 20
 
 
 class Source:
@@ -70,6 +74,20 @@ class Source:
         self._drop(count)
         return data
 
+    def read_up_to(self, count: int) -> bytes:
+        return self.read(len(self.peek(count)))
+
+    def read_text(self) -> str:
+        """All that is left, as UTF-8 with plain line ends."""
+        if len(data := self.peek(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
+            hint = "split it, or save a table as .npy"
+            raise InputError(f"text is limited to {MAX_TEXT_BYTES >> 20} MB", hint=hint)
+        self._drop(len(data))
+        try:
+            return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+        except UnicodeDecodeError:
+            raise InputError("this text is not UTF-8", hint="save it as UTF-8") from None
+
     def match(self, pattern: re.Pattern[bytes], limit: int) -> re.Match[bytes] | None:
         """Match at the cursor, without waiting for a pipe to give more than it takes."""
         while not (found := pattern.match(bytes(self._ahead[:limit]))):
@@ -95,6 +113,12 @@ class FileSource(Source):
         self.data, self.size = file, file.size
         self.reachable_by_path = reachable_by_path
 
+    def at(self, position: int) -> "FileSource":
+        """Another cursor in the same file."""
+        other = FileSource(self.path, self.data, reachable_by_path=self.reachable_by_path)
+        other.position = position
+        return other
+
     def read_range(self, offset: int, count: int) -> bytes:
         return os.pread(self.data.raw.fileno(), count, offset)
 
@@ -117,22 +141,16 @@ class FileSource(Source):
         self.data.close()
 
 
-class PipeSource(Source):
+class StreamSource(Source):
     seekable = False
-
-    def __init__(self, path: str, descriptor: int) -> None:
-        super().__init__(path)
-        self._pipe = io.FileIO(descriptor)
-        widen_pipe(descriptor)
 
     @property
     def data(self) -> Readable:  # type: ignore[override]
         return self
 
     def _receive(self, buffer: memoryview) -> int:
-        while (count := self._pipe.readinto(buffer[: 64 * PIECE])) is None:
-            select.select([self._pipe], [], [])  # Some parents hand down non-blocking pipes.
-        return count
+        """Fill some of the buffer, and none only at the end."""
+        raise NotImplementedError
 
     def _fetch(self, count: int) -> bytes:
         buffer = memoryview(bytearray(count))
@@ -161,8 +179,38 @@ class PipeSource(Source):
             self._drop(len(self._ahead))
         return FileSource(self.path, file, reachable_by_path=False)
 
+
+class PipeSource(StreamSource):
+    def __init__(self, path: str, descriptor: int) -> None:
+        super().__init__(path)
+        self._pipe = io.FileIO(descriptor)
+        widen_pipe(descriptor)
+
+    def _receive(self, buffer: memoryview) -> int:
+        while (count := self._pipe.readinto(buffer[: 64 * PIECE])) is None:
+            select.select([self._pipe], [], [])  # Some parents hand down non-blocking pipes.
+        return count
+
     def close(self) -> None:
         self._pipe.close()
+
+
+class GzipSource(StreamSource):
+    def __init__(self, packed: Source) -> None:
+        import gzip
+
+        super().__init__(packed.path)
+        file: Any = SimpleNamespace(read=packed.read_up_to)
+        self._unpacked = gzip.GzipFile(fileobj=file, mode="rb")
+
+    def _receive(self, buffer: memoryview) -> int:
+        try:
+            return self._unpacked.readinto1(buffer[:PIECE])
+        except (EOFError, OSError, zlib.error) as error:
+            raise InputError(f"the gzip file is truncated or damaged ({error})") from error
+
+    def close(self) -> None:
+        """The packed source is closed by whoever opened it."""
 
 
 def open_source(path: str) -> Source:

@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from precond_cli.errors import InputError, error_context
 
@@ -85,6 +85,13 @@ class InputFiles:
         if path := self._paths.get((status.st_dev, status.st_ino)):
             what = "standard input" if path == "-" else f"the input {path}"
             raise InputError(f"the output would overwrite {what}", hint="choose another output")
+
+
+def refuse_inputs(outputs: Iterable[str], inputs: Sequence[str]) -> None:
+    for path in outputs if inputs else ():
+        with error_context(path):
+            if not is_stream(path) and (status := status_of(path)):
+                InputFiles(inputs).refuse(status)
 
 
 def check_target(path: str, *, force: bool, inputs: Iterable[str]) -> None:

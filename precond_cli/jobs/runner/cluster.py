@@ -7,11 +7,12 @@ from typing import Any
 
 from precond_cli import process
 from precond_cli.errors import InputError, PrecondError, ResourceError, install_hint
-from precond_cli.formats.inputs import files_named, split_address
+from precond_cli.formats.addresses import files_named, parse_address
 from precond_cli.formats.storage.targets import is_stream
 from precond_cli.jobs.runner.batch import Job
 from precond_cli.jobs.runner.engine import SHARE_OF_ALLOCATION, Engine
 from precond_cli.jobs.runner.masks import Mask
+from precond_cli.jobs.runner.minibatches import Reading
 from precond_cli.jobs.runner.operation import Done, Emit, Event, Operation, Task, TaskResult
 from precond_cli.jobs.runner.plan import Resources
 from precond_cli.jobs.runner.run import run_and_report
@@ -26,7 +27,8 @@ def run_on_cluster(job: Job, emit: Emit) -> None:
         raise ResourceError("--scheduler needs Dask", hint=hint) from error
     dask: Any = distributed
     travelling = [_with_absolute_paths(task) for task in tasks]
-    mask = job.operation.reading.mask and _absolute(job.operation.reading.mask)
+    reading = job.operation.reading
+    reading = replace(reading, mask=reading.mask and _absolute(reading.mask))
     try:
         client = dask.Client(address, set_as_default=False)
     except ValueError as error:
@@ -35,7 +37,7 @@ def run_on_cluster(job: Job, emit: Emit) -> None:
         raise ResourceError("no Dask scheduler answers", where=address) from error
     with client:
         parcels = [
-            _Parcel(job.operation, mask, job.resources, task).sealed() for task in travelling
+            _Parcel(job.operation, reading, job.resources, task).sealed() for task in travelling
         ]
         key = type(job.operation).__name__.lower()
         futures = client.map(pickle.loads, parcels, key=key, pure=False)
@@ -73,12 +75,12 @@ def _events(dask: Any, task: Task, future: Any) -> list[Event]:
     return events
 
 
-def _absolute(address: str) -> str:
+def _absolute(text: str) -> str:
     """Workers have their own folders, and cannot reach this process's pipes."""
-    path = split_address(address)[0]
-    if is_stream(path):
+    address = parse_address(text)
+    if is_stream(path := address.path):
         raise InputError("--scheduler works on files in shared storage, not on pipes", where=path)
-    return os.path.join(os.getcwd(), address)
+    return str(address._replace(path=os.path.join(os.getcwd(), path)))
 
 
 def _with_absolute_paths(task: Task) -> Task:
@@ -99,7 +101,7 @@ def _as_typed(event: Event, task: Task) -> Event:
 
 
 def _on_worker(
-    operation: Operation[Any], mask_address: str | None, resources: Resources, task: Task
+    operation: Operation[Any], reading: Reading, resources: Resources, task: Task
 ) -> bytes:
     """A worker runs a task per thread, so each task gets one core and its share of memory."""
     from distributed import get_worker
@@ -112,7 +114,7 @@ def _on_worker(
     events: list[Event] = []
     try:
         engine = Engine(own, events.append)
-        mask = Mask.load(mask_address, events.append)
+        mask = Mask.load(reading, events.append)
     except PrecondError as error:
         return pickle.dumps([TaskResult(task, error)])
     with engine.limiting_blas():

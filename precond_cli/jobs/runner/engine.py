@@ -30,8 +30,9 @@ from precond_cli.formats.base import StoredArray
 from precond_cli.formats.inputs import spooled
 from precond_cli.formats.storage.runs import read_run
 from precond_cli.jobs.runner.masks import Mask
-from precond_cli.jobs.runner.minibatches import Batching, Block, RowReader
+from precond_cli.jobs.runner.minibatches import Batching, Block
 from precond_cli.jobs.runner.plan import Cost, CostModel, Plan, Resources, make_plan
+from precond_cli.jobs.runner.rows import RowReader
 
 T = TypeVar("T")
 

@@ -1,13 +1,18 @@
 """The files that an operation opens."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
-from precond_cli.errors import InputError, Notify
-from precond_cli.formats.base import StoredArray
+from precond_cli.errors import Notify
+from precond_cli.formats.addresses import parse_address
+from precond_cli.formats.base import StoredArray, is_same_file
 from precond_cli.formats.inputs import open_arrays
-from precond_cli.jobs.runner.masks import Mask
+from precond_cli.jobs.runner.masks import Labels, Mask
+from precond_cli.jobs.runner.minibatches import Batching, Reading
 from precond_cli.jobs.runner.pairing import Partners
 
 
@@ -15,23 +20,38 @@ from precond_cli.jobs.runner.pairing import Partners
 class Inputs:
     """What is opened here stays open until `cleanup` closes."""
 
+    reading: Reading
     mask: Mask | None
+    labels: Labels | None
     cleanup: ExitStack
     notify: Notify
     on_links: Callable[[tuple[str, ...]], None]  # Hears of the files that an array links to.
 
-    def arrays(self, address: str, *, min_dims: int = 2) -> Iterator[StoredArray]:
-        """At least one. A mask that sits among them is not one of them."""
-        found, opened = False, open_arrays(address, min_dims=min_dims, notify=self.notify)
+    def arrays(self, address: str, **wanted: Any) -> Iterator[StoredArray]:
+        """At least one. The mask and the labels are tried on all of a container first."""
+        arrays = self._opened(address, **wanted)
+        if not (self.mask or self.labels):
+            yield from arrays
+            return
+        for first in arrays:
+            ahead = deque([first] if first.is_in_sequence else chain([first], arrays))
+            batchings = [Batching.of(array, self.reading) for array in ahead]
+            if self.mask:
+                self.mask.require_fit(batchings)
+            if self.labels:
+                self.labels.check_fit(batchings, self.notify)
+            while ahead:
+                yield ahead.popleft()
+
+    def partners(self, address: str, *, min_dims: int = 2, are_results: bool = False) -> Partners:
+        arrays = self._opened(address, min_dims=min_dims)
+        return Partners(address, arrays, self.cleanup, are_results=are_results)
+
+    def _opened(self, address: str, **wanted: Any) -> Iterator[StoredArray]:
+        path, others = parse_address(address).path, [self.mask and self.mask.array, self.labels]
+        wanted["in_other_use"] = [a.name for a in others if a and is_same_file(a.path, path)]
+        opened = open_arrays(address, notify=self.notify, excluded=self.reading.excluded, **wanted)
         for array in self.cleanup.enter_context(opened):
             if array.files[1:]:
                 self.on_links(array.files[1:])
-            if not (self.mask and array.is_same_as(self.mask.array)):
-                found = True
-                yield array
-        if self.mask and not found:
-            raise InputError("the mask is the only array of the input", where=self.mask.address)
-
-    def partners(self, address: str, *, min_dims: int = 2, are_results: bool = False) -> Partners:
-        arrays = self.arrays(address, min_dims=min_dims)
-        return Partners(address, arrays, self.cleanup, are_results=are_results)
+            yield array

@@ -7,16 +7,14 @@ with --flatten, and --batch-size cuts each group into minibatches.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.backends.base import Backend
 from precond_cli.errors import InputError
-from precond_cli.formats.base import ArraySink, StoredArray
-from precond_cli.formats.storage.runs import rectangles
+from precond_cli.formats.base import StoredArray
 
 
 @dataclass(frozen=True)
@@ -28,8 +26,21 @@ class Reading:
     mask: str | None = None
     append_ones: bool = False
     transpose: bool = False
+    feature_axis: int | None = None
+    padding_mask: bool | None = None  # Whether the mask marks the padding.
+    exclude: str | None = None  # Names or globs, one to a line.
+
+    @property
+    def excluded(self) -> list[str]:
+        return self.exclude.split("\n") if self.exclude else []
+
+    @property
+    def merges_rows(self) -> bool:
+        return self.flatten or self.feature_axis is not None
 
     def __post_init__(self) -> None:
+        if self.transpose and self.feature_axis is not None:
+            raise InputError("--transpose and --feature-axis both say where the columns are")
         if self.batch_size is not None and not 0 < self.batch_size < 2**63:
             raise InputError(f"--batch-size must be from 1 to 2⁶³ − 1, not {self.batch_size}")
 
@@ -73,6 +84,9 @@ class Batching:
 
     @staticmethod
     def of(array: StoredArray, reading: Reading) -> "Batching":
+        if not -len(array.shape) <= (reading.feature_axis or 0) < len(array.shape):
+            cause = f"its shape {array.shape} has no --feature-axis {reading.feature_axis}"
+            raise InputError(cause, where=array.label, hint="leave it out with --exclude")
         return Batching(array.path, array.name, array.shape, array.stored_type, reading)
 
     @property
@@ -80,20 +94,32 @@ class Batching:
         return self.path if self.name is None else f"{self.path}:{self.name}"
 
     @cached_property
+    def axis(self) -> int:
+        """The stored axis that holds the columns."""
+        asked = self.reading.feature_axis
+        return (-1 - self.reading.transpose if asked is None else asked) % len(self.shape)
+
+    @cached_property
+    def is_transposed(self) -> bool:
+        """Then the array is stored as matrices of `cols` × `run`, in which a row is a column."""
+        return self.axis < len(self.shape) - 1
+
+    @cached_property
+    def run(self) -> int:
+        return math.prod(self.shape[self.axis + 1 :])
+
+    @cached_property
     def row_shape(self) -> tuple[int, ...]:
         """The shape of γ, β and a mask."""
-        return (*self.shape[:-2], self.shape[-1 if self.reading.transpose else -2])
+        return *self.shape[: self.axis], *self.shape[self.axis + 1 :]
 
     @cached_property
     def cols(self) -> int:
-        return self.shape[-2 if self.reading.transpose else -1] + self.reading.append_ones
+        return self.shape[self.axis] + self.reading.append_ones
 
     @property
     def result_shape(self) -> tuple[int, ...]:
-        *leading, rows = self.row_shape
-        return (
-            (*leading, self.cols, rows) if self.reading.transpose else (*leading, rows, self.cols)
-        )
+        return *self.shape[: self.axis], self.cols, *self.shape[self.axis + 1 :]
 
     @property
     def result_dtype(self) -> np.dtype[Any]:
@@ -102,7 +128,7 @@ class Batching:
 
     @cached_property
     def group_rows(self) -> int:
-        return math.prod(self.row_shape) if self.reading.flatten else self.row_shape[-1]
+        return math.prod(self.row_shape) if self.reading.merges_rows else self.row_shape[-1]
 
     @cached_property
     def batch(self) -> int:
@@ -115,7 +141,7 @@ class Batching:
     @cached_property
     def index_shape(self) -> tuple[int, ...]:
         """The shape of λ and the scale."""
-        leading = () if self.reading.flatten else self.shape[:-2]
+        leading = () if self.reading.merges_rows else self.shape[:-2]
         return (*leading, self.batches_per_group) if self.reading.batch_size else leading
 
     @cached_property
@@ -125,7 +151,7 @@ class Batching:
     @property
     def splits_stored_rows(self) -> bool:
         """Whether a block can be a part of each stored row, which a pipe cannot give or take."""
-        return self.reading.transpose and self.batches_per_group > 1
+        return self.is_transposed and self.batches_per_group > 1
 
     def indices(self, first: int, count: int) -> list[list[int]]:
         if not self.index_shape:
@@ -134,9 +160,22 @@ class Batching:
         indices: list[list[int]] = np.transpose(at).tolist()
         return indices
 
-    def first_row(self, ordinal: int) -> int:
+    def first_row(self, ordinal: Any) -> Any:
         """Where this minibatch begins in its group. Reports number rows that way."""
         return ordinal % self.batches_per_group * self.batch
+
+    def number(self, ordinal: Any, row: Any) -> Any:
+        """Of a minibatch's row, through the whole array. Both may be arrays."""
+        return ordinal // self.batches_per_group * self.group_rows + self.first_row(ordinal) + row
+
+    def place(self, number: int) -> list[int]:
+        """Of a row, along the stored axes."""
+        return [int(at) for at in np.unravel_index(number, self.row_shape)]
+
+    def spell_row(self, ordinal: int, row: int) -> str:
+        """Its number in its stored matrix, or its place where those were merged."""
+        place = self.place(self.number(ordinal, row))
+        return str(place if self.reading.merges_rows and place[1:] else place[-1])
 
     def blocks(self, most: int) -> Iterator[Block]:
         """The array in order, in blocks of at most this many minibatches."""
@@ -167,91 +206,9 @@ class Batching:
                 if self.index_shape
                 else "the matrix"
             )
-        group, batch = divmod(block.first + i, self.batches_per_group)
-        number = group * self.group_rows + batch * self.batch + row
-        *leading, row = (int(at) for at in np.unravel_index(number, self.row_shape))
+        *leading, row = self.place(self.number(block.first + i, row))
+        if self.reading.feature_axis is not None:
+            return f"row {[*leading, row]}" + f", feature {column}" * (column is not None)
         along, across = ("column", "row") if self.reading.transpose else ("row", "column")
         place = f"{along} {row}" if column is None else f"{along} {row}, {across} {column}"
         return f"{place} of matrix {leading}" if leading else place
-
-
-class RowReader:
-    """The rows of an array laid out as R or as P: transposed, given their ones, and masked."""
-
-    def __init__(
-        self, array: StoredArray, batching: Batching, mask: NDArray[np.bool_] | None
-    ) -> None:
-        self.array, self.batching, self.mask = array, batching, mask
-        self._stored_cols = array.shape[-2 if batching.reading.transpose else -1]
-
-    def read(self, backend: Backend, rows: slice, cols: slice) -> NDArray[Any]:
-        stored = slice(cols.start, min(cols.stop, self._stored_cols))
-        height, width = rows.stop - rows.start, stored.stop - stored.start
-        values = backend.empty_host((height, cols.stop - cols.start), self.array.dtype)
-        if stored == cols and not self.batching.reading.transpose:
-            self.array.read_into(values, rows.start, cols.start)
-        else:
-            values[:, width:] = 1
-            pieces = _pieces(self.batching, rows, stored, self._stored_cols)
-            for part, count, row, column in pieces if width else ():
-                piece = values[part, :width].reshape(count, -1, width)
-                if self.batching.reading.transpose:
-                    piece = piece.mT
-                buffer = np.empty((count * piece.shape[1], piece.shape[2]), values.dtype)
-                self.array.read_into(buffer, row, column)
-                piece[...] = buffer.reshape(piece.shape)
-        if self.mask is not None:
-            values[~self.mask[rows]] = 0  # Not a product, because padding may hold NaN.
-        self.array.require_present(values, partial(self._in_table, rows.start, cols.start))
-        return values
-
-    def _in_table(self, top: int, left: int, row: int, column: int) -> tuple[int, int]:
-        if not self.batching.reading.transpose:
-            return top + row, left + column
-        matrix, within = divmod(top + row, self.batching.row_shape[-1])
-        return matrix * self._stored_cols + left + column, within
-
-    def read_block(self, backend: Backend, block: Block) -> NDArray[Any]:
-        everything = slice(0, self.batching.cols)
-        return block.stacked(self.read(backend, slice(block.start, block.stop), everything))
-
-    def facts(self, block: Block) -> dict[str, Any]:
-        """What a `Stack` of this block knows besides its values."""
-        batching = self.batching
-        return {
-            "real": self.real(block),
-            "label": batching.label,
-            "locate": partial(batching.locate, block),
-            "first_row": lambda i: batching.first_row(block.first + i),
-        }
-
-    def real(self, block: Block) -> NDArray[np.bool_] | None:
-        """Which rows of a block are not padding, or None if all."""
-        rows = block.stop - block.start
-        if self.mask is not None:
-            return block.stacked(self.mask[block.start : block.stop])
-        return None if rows == block.count * block.batch else block.stacked(np.ones(rows, bool))
-
-
-def write_rows(
-    sink: ArraySink, batching: Batching, P: NDArray[Any], start: int, column: int
-) -> None:
-    """Write rows of P from row `start` on, the way round that the input has them."""
-    rows, cols = slice(start, start + len(P)), slice(column, column + P.shape[1])
-    for part, count, row, column in _pieces(batching, rows, cols, batching.cols):
-        piece = P[part]
-        if batching.reading.transpose:
-            piece = np.ascontiguousarray(piece.reshape(count, -1, P.shape[1]).mT)
-        sink.write(piece.reshape(-1, piece.shape[-1]), row, column)
-
-
-def _pieces(
-    batching: Batching, rows: slice, cols: slice, width: int
-) -> Iterator[tuple[slice, int, int, int]]:
-    """(a part of the rows, how many stored matrices it spans, its corner in the stored table)."""
-    if not batching.reading.transpose:
-        yield slice(None), 1, rows.start, cols.start
-        return
-    can_span = cols.stop - cols.start == width
-    for part, count, matrix, within in rectangles(rows, batching.row_shape[-1], can_span):
-        yield part, count, matrix * width + cols.start, within

@@ -12,11 +12,13 @@ from precond_cli.errors import Notice, PrecondError
 from precond_cli.fisher.diagnostics import Notices
 from precond_cli.fisher.panels import WritePanel
 from precond_cli.formats.base import Scalar
+from precond_cli.formats.outputs import Target
 from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
+from precond_cli.jobs.runner.masks import Labels
 from precond_cli.jobs.runner.minibatches import Batching, Reading
 from precond_cli.jobs.runner.plan import CostModel
-from precond_cli.jobs.runner.writer import Field, Target
+from precond_cli.jobs.runner.writer import Field
 
 Figures = TypeVar("Figures")
 
@@ -29,6 +31,7 @@ class Task(NamedTuple):
     force: bool = False
     partner: str | None = None
     may_be_retry: bool = False  # Of an attempt that died after it had published.
+    fault: PrecondError | None = None  # Known before any work: its partner is missing.
 
 
 class TaskResult(NamedTuple):
@@ -74,6 +77,7 @@ class Operation(ABC, Generic[Figures]):
     """It has to pickle, for Dask."""
 
     reading: Reading
+    labels: Labels | None = None
     primary = ""  # The name of the field that .npy and .ark hold.
 
     def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:

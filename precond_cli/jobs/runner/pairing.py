@@ -7,7 +7,6 @@ left over.
 
 import fnmatch
 import math
-import os
 import posixpath
 import re
 from collections import deque
@@ -19,10 +18,12 @@ from urllib.parse import unquote
 
 from numpy.typing import NDArray
 
-from precond_cli.errors import InputError, error_context
+from precond_cli.errors import InputError
+from precond_cli.formats.addresses import parse_address
 from precond_cli.formats.base import UNNAMED, StoredArray, stem_of
-from precond_cli.formats.inputs import listed, split_address, spooled
+from precond_cli.formats.inputs import spooled
 from precond_cli.formats.result_file import FIELDS
+from precond_cli.formats.selection import listed
 from precond_cli.formats.storage.runs import rectangles
 
 COMPANIONS = ("gamma", "beta", "mask")
@@ -34,34 +35,6 @@ class Pair(NamedTuple):
     second: StoredArray
     beside: dict[str, StoredArray]  # The COMPANIONS that are stored with a P.
     name: str | None  # What the two have in common.
-
-
-def pair_files(first: str, second: str | None) -> dict[str, str | None]:
-    """The addresses themselves, or else the files of two folders, by their stems."""
-    if not os.path.isdir(first) or (second is not None and not os.path.isdir(second)):
-        return {first: second}
-    ours = _by_stem(first)
-    if second is None:
-        return dict.fromkeys(ours.values())
-    theirs = _by_stem(second)
-    for files, others, folder in ((ours, theirs, second), (theirs, ours, first)):
-        if left := [file for stem, file in files.items() if stem not in others]:
-            hint = "the files of two folders pair by their names, without the suffix"
-            raise InputError(f"nothing in {folder} goes with {listed(left)}", hint=hint)
-    return {file: theirs[stem] for stem, file in ours.items()}
-
-
-def _by_stem(folder: str) -> dict[str, str]:
-    files: dict[str, str] = {}
-    with error_context(folder):
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if entry.name.startswith(".") or entry.is_dir():
-                continue
-            if (other := files.setdefault(stem_of(entry.name), entry.path)) != entry.path:
-                raise InputError(f"{other} and {entry.path} have the same stem")
-        if not files:
-            raise InputError("the folder holds no files")
-    return files
 
 
 def look_ahead(
@@ -91,9 +64,14 @@ class Partners:
         self._in_pipe: deque[StoredArray] | None = None  # It ends with an array not yet read.
         self._look_further()
         [[first]] = self._waiting.values()
-        self._in_order, self._settings = first.name is None, first.settings
+        self._in_order, self._settings, self.first = first.name is None, first.settings, first
         while first.seekable and self._look_further():
             pass
+
+    def has_result_for(self, array: StoredArray) -> bool:
+        key = _key(array)
+        same = self._waiting.get(key)
+        return f"{key}/P" in self._waiting or bool(same and not same[0].holds_integers)
 
     def pairs(self, address: str, arrays: Iterator[StoredArray]) -> Iterator[Pair]:
         """For the arrays at this first address. Each pair must be read before the next."""
@@ -230,7 +208,7 @@ def _key(array: StoredArray) -> str:
 
 def _open_part_of(address: str) -> Callable[[StoredArray], str | None]:
     """From an array to the part of its name that the address's wildcards or group left open."""
-    pattern = (split_address(address)[1] or "").strip("/")
+    pattern = (parse_address(address).pattern or "").strip("/")
     if not pattern:
         return lambda array: None
     pieces = re.split(r"(\*|\?|\[!?\]?[^\]]*\])", pattern)

@@ -10,14 +10,16 @@ from typing import Any
 
 from precond_cli.errors import InputError, error_context
 from precond_cli.fisher.method import Method
+from precond_cli.formats.addresses import parse_address
 from precond_cli.formats.base import Scalar
-from precond_cli.formats.inputs import read_settings, split_address
+from precond_cli.formats.inputs import read_settings
 from precond_cli.formats.result_file import STAMP
 from precond_cli.jobs.runner.minibatches import Reading
 
 READ_WHOLE_UP_TO = 8 << 20
 _RECORDED_AS = {"lam": "fixed_lambda"}  # `lambda` is the name of a result.
 _TYPES = {"alpha": float, "lam": float, "precision": str, "batch_size": int, "mask": str}
+_TYPES |= {"feature_axis": int, "exclude": str}
 
 
 def to_record(method: Method, reading: Reading) -> dict[str, Scalar]:
@@ -81,8 +83,8 @@ class Sources:
     """Fingerprints, taken before the values are read. An input may move; a linked file may not."""
 
     def __init__(self, addresses: Iterable[str], *others: str | None) -> None:
-        named = map(split_address, [*addresses, *filter(None, others)])
-        self._named = [[name, fingerprint(path)] for path, name in named]
+        named = map(parse_address, [*addresses, *filter(None, others)])
+        self._named = [[name, fingerprint(path)] for path, name, _ in named]
         self._linked: dict[str, str] = {}
 
     def add_linked(self, paths: Iterable[str]) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 from precond_cli.errors import PrecondError, error_context
 from precond_cli.fisher.panels import WritePanel
+from precond_cli.formats.addresses import files_named
 from precond_cli.formats.base import Output
-from precond_cli.formats.inputs import files_named
-from precond_cli.formats.outputs import open_output
+from precond_cli.formats.outputs import Target, open_output
 from precond_cli.formats.storage.atomic import Drafts
+from precond_cli.formats.storage.targets import refuse_inputs
 from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem, in_order
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.masks import Mask
@@ -23,7 +24,7 @@ from precond_cli.jobs.runner.operation import (
     TaskResult,
 )
 from precond_cli.jobs.runner.provenance import FileStates, Sources
-from precond_cli.jobs.runner.writer import Groups, Target, Writer
+from precond_cli.jobs.runner.writer import Groups, Writer
 
 
 def run_and_report(
@@ -49,14 +50,15 @@ def run(
     drafts = Drafts(force=task.force, may_be_retry=task.may_be_retry)
     with drafts, ExitStack() as writers:
         outputs = {
-            target: writers.enter_context(open_output(target.path, target.format, drafts))
-            for target in task.targets
+            target: writers.enter_context(open_output(target, drafts)) for target in task.targets
         }
         containers = [output for output in outputs.values() if output.is_container]
         others = task.partner, mask.address if mask else None
         sources = Sources(task.inputs, *others) if containers else None
 
         def on_links(files: Sequence[str]) -> None:
+            # The lines of a script file in a pipe could not be seen before the run.
+            refuse_inputs([t.path for t in task.targets], [f for f in files if f not in states])
             states.add(files)
             if sources:
                 sources.add_linked(files)
@@ -65,7 +67,7 @@ def run(
         groups = Groups(task.inputs, share_a_sequence=not containers)
         for address in task.inputs:
             with ExitStack() as cleanup:
-                inputs = Inputs(mask, cleanup, emit, on_links)
+                inputs = Inputs(operation.reading, mask, operation.labels, cleanup, emit, on_links)
                 items = (
                     item
                     for subject in operation.subjects(address, task.partner, inputs)

@@ -11,17 +11,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from precond_cli.errors import error_context
 from precond_cli.fisher.panels import WritePanel
+from precond_cli.formats.addresses import files_named
 from precond_cli.formats.base import UNNAMED, ArraySink, Output, stem_of
-from precond_cli.formats.inputs import files_named
+from precond_cli.formats.outputs import Target
 from precond_cli.formats.storage.runs import write_run
 from precond_cli.jobs.runner.engine import Subject, WorkItem
-from precond_cli.jobs.runner.minibatches import Batching, write_rows
-
-
-class Target(NamedTuple):
-    path: str
-    format: str
-    holds_primary: bool = True
+from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.jobs.runner.rows import write_rows
 
 
 class Per(Enum):
@@ -82,7 +78,7 @@ class Writer:
     ) -> None:
         self._batching = batching = first.batching
         # Only whole rows can be written in order.
-        by_rows = batching.batch > batching.cols and not batching.reading.transpose
+        by_rows = batching.batch > batching.cols and not batching.is_transposed
         panels_in_order = not first.in_panels or (by_rows and not first.plan.may_start_again)
         rows_in_order = panels_in_order and not batching.splits_stored_rows
         self._sinks: list[tuple[Field, tuple[int, ...], ArraySink]] = []

@@ -1,0 +1,1 @@
+"""Kaldi's matrices: alone, in an archive of `key matrix` pairs, or listed in a script file."""

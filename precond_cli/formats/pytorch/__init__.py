@@ -1,0 +1,1 @@
+"""The zip files of `torch.save`, read without PyTorch."""

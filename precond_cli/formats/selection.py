@@ -1,0 +1,175 @@
+"""Which of a file's entries an address asks for, and which of those are passed over."""
+
+import re
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from precond_cli.errors import InputError, Notice, NoticeKind, Notify, PrecondError, error_context
+from precond_cli.formats.addresses import Address
+from precond_cli.formats.base import UNNAMED, Contents, Entry, StoredArray, UnusableArray
+
+_MOST_NAMES_SHOWN = 12
+_WILDCARD = re.compile(r"[*?[]")
+_NAME_IT = "name it as FILE:NAME to read it as numbers"
+Skipped = list[tuple[str | None, UnusableArray]]
+
+
+class Wanted(NamedTuple):
+    min_dims: int = 2
+    by_column: bool = False  # Take a table with a header as its named columns.
+    excluded: Sequence[str] = ()  # Names, groups or globs.
+    in_other_use: Collection[str | None] = ()  # The names of a mask or labels: no data.
+    # Whether these integers count as data, in a bare file that holds floats too.
+    integers: Callable[[StoredArray], bool] = lambda array: False
+
+
+def matches(name: str | None, pattern: str) -> bool:
+    """A group stands for everything in it. Slashes that begin a name don't count."""
+    name, pattern = _bare(name), pattern.strip("/")
+    return f"{name}/".startswith(f"{pattern}/") or fnmatchcase(f"{name}/", f"{pattern}/*")
+
+
+class Selection:
+    def __init__(self, address: Address, contents: Contents, wanted: Wanted) -> None:
+        self.path, self.contents, self._wanted = address.path, contents, wanted
+        self._asked, self._pattern = address.pattern, (address.pattern or "").strip("/")
+        self._passed_over: list[str | None] = []
+
+    def arrays(self, notify: Notify) -> Generator[StoredArray, None, None]:
+        """At least one."""
+        skipped: Skipped = []
+        found_any = False
+        with error_context(self.path):
+            try:
+                for entry, found in self.judged():
+                    if isinstance(found, StoredArray):
+                        if (
+                            found.fault and found.shape[1:]
+                        ):  # Vectors beside the data may go unread.
+                            found.fault.place_at(found.label)
+                            raise found.fault
+                        found_any = True
+                        yield found
+                    elif isinstance(found, UnusableArray) and not self._is_named(entry):
+                        skipped.append((entry.name, found.with_traceback(None)))
+                    else:
+                        raise found
+                if not found_any:
+                    raise self.nothing_usable(skipped)
+            except UnusableArray as reason:
+                raise reason.plain() from None
+        if skipped:
+            notify(Notice(NoticeKind.SKIPPED, f"{self.path}: skipped {_with_reasons(skipped)}"))
+
+    def judged(self) -> Iterator[tuple[Entry, StoredArray | PrecondError]]:
+        """Each chosen entry's array, or why it is skipped or refused."""
+        wanted = self._wanted
+        spares_integers = wanted.min_dims >= 2 and not (self._pattern or self.contents.is_sequence)
+        waiting: list[tuple[Entry, StoredArray]] = []  # Until a float is met, or none.
+        has_floats = False
+        for entry in self.chosen():
+            if entry.name in wanted.in_other_use or any(
+                matches(entry.name, p) for p in wanted.excluded
+            ):
+                self._passed_over.append(entry.name)
+                continue
+            try:
+                array = self._load(entry)
+            except PrecondError as error:
+                yield entry, error
+                continue
+            has_floats |= not array.holds_integers
+            waiting.append((entry, array))
+            if has_floats or not spares_integers:
+                for each, array in waiting:
+                    is_spared = (
+                        spares_integers and array.holds_integers and not wanted.integers(array)
+                    )
+                    reason = is_spared and UnusableArray("integers beside floats", hint=_NAME_IT)
+                    yield (
+                        each,
+                        reason.described(array.shape, array.stored_type) if reason else array,
+                    )
+                waiting.clear()
+        yield from waiting
+
+    def chosen(self) -> Iterable[Entry]:
+        contents = self.contents
+        if not self._pattern:
+            return (
+                contents.columns
+                if self._wanted.by_column and contents.columns
+                else contents.entries
+            )
+        if entry := contents.find(self._pattern):
+            return [entry]
+        found = filter(self._matches, contents.entries)
+        if not _WILDCARD.search(self._pattern) or contents.is_stream:
+            return found
+        # A name that exists wins over its reading as a glob, as with paths.
+        everything = list(found)
+        return [entry for entry in everything if self._is_named(entry)] or everything
+
+    def _is_named(self, entry: Entry) -> bool:
+        return _bare(entry.name) == self._pattern
+
+    def _matches(self, entry: Entry) -> bool:
+        name, pattern = _bare(entry.name), self._pattern
+        if matches(entry.name, pattern):
+            return True
+        if entry.is_broken_link:  # It may have led to a group with arrays that match.
+            depth = name.count("/") + 1
+            if fnmatchcase(name, "/".join(pattern.split("/")[:depth])):
+                return True
+        self._passed_over.append(entry.name)
+        return False
+
+    def _load(self, entry: Entry) -> StoredArray:
+        with error_context(self.path if entry.name is None else f"{self.path}:{entry.name}"):
+            array = entry.load()
+            if reason := self._why_unusable(entry, array):
+                raise reason.described(array.shape, array.stored_type)
+        array.path, array.name, array.settings = self.path, entry.name, self.contents.settings
+        array.files, array.is_in_sequence = (self.path, *array.files), self.contents.is_sequence
+        return array
+
+    def _why_unusable(self, entry: Entry, array: StoredArray) -> UnusableArray | None:
+        if 0 in array.shape:
+            return UnusableArray(f"empty, of shape {array.shape}")
+        if (dims := len(array.shape)) < (least := self._wanted.min_dims):
+            hint = f"its shape is {array.shape}, and at least {least} dimensions are needed"
+            return UnusableArray(f"{dims}-D", hint=hint)
+        # A boolean array among other arrays is taken for their mask.
+        among_others = entry.name is not None and not self._is_named(entry)
+        if array.stored_type == "bool" and least >= 2 and among_others:
+            return UnusableArray("boolean", hint=_NAME_IT)
+        return None
+
+    def nothing_usable(self, skipped: Skipped) -> InputError:
+        if len(skipped) == 1:
+            return skipped[0][1]
+        if skipped:
+            return InputError(f"no usable array among {_with_reasons(skipped)}")
+        if not self._passed_over:
+            return InputError("the file holds no arrays")
+        present = listed(self._passed_over)
+        if self._asked and not any(matches(name, self._pattern) for name in self._passed_over):
+            return InputError(f"no array matches {self._asked}; the file has {present}")
+        if self._wanted.excluded:
+            return InputError(f"--exclude leaves no array; the file has {present}")
+        return InputError("the mask is the only array of the input, or the labels are")
+
+
+def _bare(name: str | None) -> str:
+    return (name or UNNAMED).strip("/") or "/"
+
+
+def listed(names: Sequence[str | None]) -> str:
+    shown = ", ".join(name or UNNAMED for name in names[:_MOST_NAMES_SHOWN])
+    hidden = len(names) - _MOST_NAMES_SHOWN
+    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
+
+
+def _with_reasons(skipped: Skipped) -> str:
+    return listed([f"{name or UNNAMED} ({reason.kind})" for name, reason in skipped])

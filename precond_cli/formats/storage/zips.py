@@ -1,0 +1,148 @@
+"""The members of a zip file, as bytes at offsets."""
+
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+
+from precond_cli.errors import InputError, PrecondError
+from precond_cli.formats.storage.files import (
+    PIECE,
+    File,
+    Memory,
+    Readable,
+    bytes_of,
+    cut_short,
+    scratch,
+)
+from precond_cli.formats.storage.source import FileSource
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # It ends with the lengths of two fields that follow it.
+_BEST_DEFLATE_RATIO = 1032
+
+
+@contextmanager
+def _unzipping() -> Iterator[None]:
+    """Damage comes out of zipfile and its decompressors as a dozen kinds of exception."""
+    try:
+        yield
+    except (PrecondError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"the zip file is truncated or damaged ({error})") from error
+
+
+class Archive:
+    def __init__(self, source: FileSource) -> None:
+        self.source = source
+        self._lock = threading.Lock()  # ZipFile counts its open members without one.
+        with _unzipping():
+            self._zip = zipfile.ZipFile(source.data.raw)
+        self.members = [member for member in self._zip.infolist() if member.file_size]
+
+    @contextmanager
+    def open(self, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+        with _unzipping():
+            with self._lock:
+                stream = self._zip.open(member)
+            try:
+                yield stream
+            finally:
+                with self._lock:
+                    stream.close()
+
+    def could_hold(self, member: zipfile.ZipInfo) -> bool:
+        return member.file_size <= min(member.compress_size, self.source.size) * _BEST_DEFLATE_RATIO
+
+    def data(
+        self, member: zipfile.ZipInfo, header_size: int = 0, *, is_checked: bool = True
+    ) -> Readable:
+        """What follows the member's header. A compressed member is always checked."""
+        if member.compress_type == zipfile.ZIP_STORED:
+            return _StoredMember(self, member, header_size, is_checked)
+        return _CompressedMember(self, member, header_size)
+
+
+def read_exactly(stream: IO[bytes], count: int) -> bytes:
+    if len(data := stream.read(count)) < count:
+        raise cut_short()
+    return data
+
+
+class _StoredMember:
+    """Values that are read in place, once the member's checksum has been seen to hold."""
+
+    seekable = True
+
+    def __init__(
+        self, archive: Archive, member: zipfile.ZipInfo, header_size: int, is_checked: bool
+    ) -> None:
+        source = archive.source
+        if not 0 <= member.header_offset <= source.size - _LOCAL_HEADER.size:
+            raise cut_short()
+        header = source.read_range(member.header_offset, _LOCAL_HEADER.size)
+        signature, *lengths = _LOCAL_HEADER.unpack(header)
+        self._start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        if signature != b"PK\x03\x04" or self._start + member.file_size > source.size:
+            raise cut_short()
+        self._file, self._member, self._header_size = source.data, member, header_size
+        self._checked = not is_checked
+        self._checking = threading.Lock()
+
+    def read_at(self, buffer: memoryview, offset: int) -> None:
+        self._file.read_at(buffer, self._start + self._header_size + offset)
+        with self._checking:
+            if self._checked:
+                return
+            if self._header_size + len(buffer) == self._member.file_size:
+                checksum = zlib.crc32(buffer, self._checksum(self._header_size))
+            else:
+                checksum = self._checksum(self._member.file_size)
+            if checksum != self._member.CRC:
+                raise InputError("damaged: its CRC-32 checksum is wrong")
+            self._checked = True
+
+    def _checksum(self, size: int) -> int:
+        buffer, checksum = bytes_of(np.empty(min(size, PIECE), np.uint8)), 0
+        for done in range(0, size, PIECE):
+            piece = buffer[: size - done]
+            self._file.read_at(piece, self._start + done)
+            checksum = zlib.crc32(piece, checksum)
+        return checksum
+
+
+class _CompressedMember:
+    """Values that are unpacked once: into the caller's memory if it wants them all."""
+
+    seekable = True
+
+    def __init__(self, archive: Archive, member: zipfile.ZipInfo, header_size: int) -> None:
+        self._archive, self._member, self._header_size = archive, member, header_size
+        self._size = member.file_size - header_size
+        self._unpacked: File | Memory | None = None
+        self._unpacking = threading.Lock()
+
+    def read_at(self, buffer: memoryview, offset: int) -> None:
+        if len(buffer) == self._size and not self._unpacked:
+            for start, piece in self._pieces():
+                buffer[start : start + len(piece)] = piece
+            return
+        with self._unpacking:
+            if not self._unpacked:
+                store = scratch(self._size)
+                for start, piece in self._pieces():
+                    store.write_at(piece, start)
+                self._unpacked = store
+        self._unpacked.read_at(buffer, offset)
+
+    def _pieces(self) -> Iterator[tuple[int, bytes]]:
+        """With the last piece, zipfile checks the checksum."""
+        with self._archive.open(self._member) as stream:
+            read_exactly(stream, self._header_size)
+            for start in range(0, self._size, PIECE):
+                yield start, read_exactly(stream, min(PIECE, self._size - start))

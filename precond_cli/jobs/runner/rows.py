@@ -1,0 +1,112 @@
+"""Between the rows of minibatches and the table of a stored array."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precond_cli.backends.base import Backend
+from precond_cli.formats.base import ArraySink, StoredArray
+from precond_cli.formats.storage.runs import rectangles
+from precond_cli.jobs.runner.minibatches import Batching, Block
+
+
+class RowReader:
+    """The rows of an array laid out as R or as P: transposed, given their ones, and masked."""
+
+    def __init__(
+        self, array: StoredArray, batching: Batching, mask: NDArray[np.bool_] | None
+    ) -> None:
+        self.array, self.batching, self.mask = array, batching, mask
+        self._stored_cols = array.shape[batching.axis]
+
+    def read(self, backend: Backend, rows: slice, cols: slice) -> NDArray[Any]:
+        stored = slice(cols.start, min(cols.stop, self._stored_cols))
+        height, width = rows.stop - rows.start, stored.stop - stored.start
+        values = backend.empty_host((height, cols.stop - cols.start), self.array.dtype)
+        if stored == cols and not self.batching.is_transposed:
+            self.array.read_into(values, rows.start, cols.start)
+        else:
+            values[:, width:] = 1
+            pieces = _pieces(self.batching, rows, stored, self._stored_cols)
+            for part, count, row, column in pieces if width else ():
+                piece = values[part, :width].reshape(count, -1, width)
+                if self.batching.is_transposed:
+                    piece = piece.mT
+                buffer = np.empty((count * piece.shape[1], piece.shape[2]), values.dtype)
+                for stored_part in _as_stored(self.batching, buffer, row, column):
+                    self.array.read_into(*stored_part)
+                piece[...] = buffer.reshape(piece.shape)
+        if self.mask is not None:
+            values[~self.mask[rows]] = 0  # Not a product, because padding may hold NaN.
+        self.array.require_present(values, partial(self._in_table, rows.start, cols.start))
+        return values
+
+    def _in_table(self, top: int, left: int, row: int, column: int) -> tuple[int, int]:
+        if not self.batching.is_transposed:
+            return top + row, left + column
+        matrix, within = divmod(top + row, run := self.batching.run)
+        cell = (matrix * self._stored_cols + left + column) * run + within
+        return divmod(cell, self.array.shape[-1])
+
+    def read_block(self, backend: Backend, block: Block) -> NDArray[Any]:
+        everything = slice(0, self.batching.cols)
+        return block.stacked(self.read(backend, slice(block.start, block.stop), everything))
+
+    def facts(self, block: Block) -> dict[str, Any]:
+        """What a `Stack` of this block knows besides its values."""
+        batching = self.batching
+        return {
+            "real": self.real(block),
+            "label": batching.label,
+            "locate": partial(batching.locate, block),
+            "spell_row": lambda i, row: batching.spell_row(block.first + i, row),
+        }
+
+    def real(self, block: Block) -> NDArray[np.bool_] | None:
+        """Which rows of a block are not padding, or None if all."""
+        rows = block.stop - block.start
+        if self.mask is not None:
+            return block.stacked(self.mask[block.start : block.stop])
+        return None if rows == block.count * block.batch else block.stacked(np.ones(rows, bool))
+
+
+def write_rows(
+    sink: ArraySink, batching: Batching, P: NDArray[Any], start: int, column: int
+) -> None:
+    """Write rows of P from row `start` on, the way round that the input has them."""
+    rows, cols = slice(start, start + len(P)), slice(column, column + P.shape[1])
+    for part, count, row, column in _pieces(batching, rows, cols, batching.cols):
+        piece = P[part]
+        if batching.is_transposed:
+            piece = np.ascontiguousarray(piece.reshape(count, -1, P.shape[1]).mT)
+        for stored_part in _as_stored(batching, piece.reshape(-1, piece.shape[-1]), row, column):
+            sink.write(*stored_part)
+
+
+def _as_stored(
+    batching: Batching, block: NDArray[Any], row: int, column: int
+) -> Iterator[tuple[NDArray[Any], int, int]]:
+    """Views of a block, with their corners in the table. A `run` may span several of its rows."""
+    run, width = batching.run, batching.shape[-1]
+    if not batching.is_transposed or run == width:
+        yield block, row, column
+        return
+    for at, line in enumerate(block.reshape(1, -1) if block.shape[1] == run else block, row):
+        start = at * run + column
+        for part, height, *corner in rectangles(slice(start, start + len(line)), width):
+            yield line[part].reshape(height, -1), corner[0], corner[1]
+
+
+def _pieces(
+    batching: Batching, rows: slice, cols: slice, width: int
+) -> Iterator[tuple[slice, int, int, int]]:
+    """(a part of the rows, how many stored matrices it spans, its corner among those matrices)."""
+    if not batching.is_transposed:
+        yield slice(None), 1, rows.start, cols.start
+        return
+    can_span = cols.stop - cols.start == width
+    for part, count, matrix, within in rectangles(rows, batching.run, can_span):
+        yield part, count, matrix * width + cols.start, within
