@@ -12,23 +12,38 @@ from precond_cli.errors import (
 )
 
 if TYPE_CHECKING:
-    from precond_cli.api import precondition, verify
-    from precond_cli.landscape.critical_points import critical_points
+    from precond_cli.api.functions import precondition, sweep, update, verify
+    from precond_cli.api.results import Preconditioned, Sweep, Update, Verification
+    from precond_cli.landscape.critical_points import CriticalPoints, critical_points
+    from precond_cli.landscape.point import Point
 
 __version__ = "0.1.0"
 __all__ = [
+    "CriticalPoints",
     "InputError",
     "NumericalError",
+    "Point",
     "PrecondError",
     "PrecondWarning",
+    "Preconditioned",
     "ResourceError",
+    "Sweep",
+    "Update",
+    "Verification",
     "critical_points",
     "precondition",
+    "sweep",
+    "update",
     "verify",
 ]
 
 # Loaded on first use, so that `precond --help` imports no NumPy.
-_HOMES = {"precondition": "api", "verify": "api", "critical_points": "landscape.critical_points"}
+_HOMES = {
+    **dict.fromkeys(("precondition", "sweep", "update", "verify"), "api.functions"),
+    **dict.fromkeys(("Preconditioned", "Sweep", "Update", "Verification"), "api.results"),
+    **dict.fromkeys(("CriticalPoints", "critical_points"), "landscape.critical_points"),
+    "Point": "landscape.point",
+}
 
 
 def __getattr__(name: str) -> Any:

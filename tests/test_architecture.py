@@ -8,8 +8,9 @@ from tests.truth import ROOT
 
 PACKAGE = ROOT / "precond_cli"
 RANKS = {"errors": 0, "process": 0, "backends": 1, "fisher": 2, "landscape": 2, "formats": 2}
-RANKS |= {"jobs": 3, "api": 4, "cli": 4, "__init__": 5, "__main__": 5}
+RANKS |= {"jobs": 3, "api": 4, "cli": 4, "torch": 5, "__init__": 5, "__main__": 5}
 HOMES = {"typer": "cli", "rich": "cli", "matplotlib": "cli", "cupy": "backends", "h5py": "formats"}
+HOMES |= {"torch": "torch"}
 
 
 def faults(source, layer):

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from enum import Enum, auto
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
@@ -26,6 +26,23 @@ def diagonal(A: Array) -> Array:
 def block_length(block_bytes: int, values: int) -> int:
     """How many matrices of this many values fill a block, counted in float64."""
     return max(1, block_bytes // (8 * values))
+
+
+def leave_one_out_factor(h: Array, mu: Array, S_nn: Array, is_wide: bool) -> Array:
+    """β = 1/(1 − h). For a wide R that would cancel, and μ S_nn equals 1 − h.
+
+    The compiled back end runs this very function on scalars.
+    """
+    return 1 / (mu * S_nn if is_wide else 1 - h)
+
+
+class LayerSums(NamedTuple):
+    """For a stack of layers, with u_n = β_n y_n on each side."""
+
+    product: Array  # Σ u_n(G) u_n(X)ᵀ, of shape (B, outputs, inputs).
+    # Of shape (B, 6): Σ ‖u_n(G)‖ ‖u_n(X)‖, roughly the factor by which roundings are magnified,
+    # the traces of X and of G, and their Σ ‖u_n‖².
+    figures: Array
 
 
 class Triangular(Enum):
@@ -102,6 +119,15 @@ class Backend(ABC):
         """Y = S R if R is wide, else R S, and `row_dots(R, Y)` or None."""
         Y = self.matmul(S, R.X) if R.is_wide else self.matmul(R.X, S)
         return Y, self.row_dots(R.X, Y) if with_sums else None
+
+    def layer_sums(
+        self, X: Array, G: Array, shifts: tuple[float, float], dtype: type
+    ) -> LayerSums | None:
+        """All the primitives on both sides in one unchecked call, if the back end has one.
+
+        Each μ is its share, in `shifts`, of the trace.
+        """
+        return None
 
     @abstractmethod
     def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike, out: Array = None) -> Array:

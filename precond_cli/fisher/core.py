@@ -11,7 +11,7 @@ check the rows, in `mend.py`. The notation is in `__init__.py`.
 import numpy as np
 from numpy.typing import DTypeLike
 
-from precond_cli.backends.base import Array, diagonal
+from precond_cli.backends.base import Array, diagonal, leave_one_out_factor
 from precond_cli.fisher.inverse import CholeskyInverse, Inverse, SpectralInverse, Weights
 from precond_cli.fisher.method import TRACE_FLOOR, Method
 from precond_cli.fisher.stack import Panel, Stack
@@ -32,15 +32,18 @@ def draft(S: Inverse, panel: Panel) -> tuple[Array, Weights]:
 
 
 def weigh(S: Inverse, sums: Array) -> Weights:
-    """β = 1/(1 − h). For a wide R that would cancel, and μ S_nn equals 1 − h."""
     rr, h, yy = sums
-    return Weights(rr, h, yy, 1 / (S.mu * diagonal(S.S) if S.R.is_wide else 1 - h))
+    S_nn = diagonal(S.S) if S.R.is_wide else None
+    return Weights(rr, h, yy, leave_one_out_factor(h, S.mu, S_nn, S.R.is_wide))
 
 
 def rescaling(S: Inverse, squares_of_U: Array) -> Array:
     """The scale that gives P the norm of R, from Σ ‖u_n‖²."""
-    sqrt = S.R.backend.xp.sqrt
-    return sqrt(S.trace) / (sqrt(squares_of_U) * (S.R.N - 1))
+    return norm_ratio(S.trace, squares_of_U) / (S.R.N - 1)
+
+
+def norm_ratio(t: Array, squares_of_U: Array) -> Array:
+    return t**0.5 / squares_of_U**0.5
 
 
 def finish(
@@ -59,7 +62,11 @@ def shift(R: Stack, t: Array, method: Method) -> Array:
     xp, N, D = R.backend.xp, R.N, R.shape[2]
     if method.alpha is None:
         return xp.full(t.shape, method.lam) * (N - 1)
-    return xp.maximum(t, TRACE_FLOOR) * (method.alpha * (N - 1) / (N * D))
+    return xp.maximum(t, TRACE_FLOOR) * share_of_trace(method.alpha, N, D)
+
+
+def share_of_trace(alpha: float, N: Array, D: int) -> Array:
+    return alpha * (N - 1) / (N * D)
 
 
 def row_shifts(R: Stack, method: Method) -> Array:

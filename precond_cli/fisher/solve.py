@@ -26,7 +26,7 @@ def solve(
     backend = R.backend
     if method.tries_single and max(R.shape[1:]) <= SINGLE_LENGTH:
         *arrays, trusted = attempt(replace(R, dtype=np.float32), method, dtype, out)
-    elif not _is_routine(R, method):
+    elif len(R.lone) or not is_routine(*R.shape[1:], method):
         return solve_with_checks(R, method, dtype, out)
     elif may_recur and R.real is None and not backend.is_host:
         *arrays, trusted = backend.run_recurring(
@@ -66,6 +66,6 @@ def solve_with_checks(
     return P, solution.diagnostics(weights, dtype)
 
 
-def _is_routine(R: Stack, method: Method) -> bool:
-    is_safe = is_safe_whatever_the_data(*R.shape[1:], method) and not method.eigs
-    return is_safe and (method.alpha or 0) <= LARGEST_ROUTINE_ALPHA and not len(R.lone)
+def is_routine(N: int, D: int, method: Method) -> bool:
+    is_safe = is_safe_whatever_the_data(N, D, method) and not method.eigs
+    return is_safe and (method.alpha or 0) <= LARGEST_ROUTINE_ALPHA

@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Array, diagonal
-from precond_cli.errors import NumericalError
+from precond_cli.errors import InputError, NumericalError
 from precond_cli.fisher.core import shift, trace
 from precond_cli.fisher.diagnostics import as_lambda, spread
 from precond_cli.fisher.inverse import spectrum
-from precond_cli.fisher.method import Method
+from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.stack import Panel, Stack
 
 MAX_CONDITION = 1e12
+MOST_ALPHAS = 1000
 
 
 class Effects(NamedTuple):
@@ -26,6 +27,13 @@ class Effects(NamedTuple):
     effective_rank: NDArray[Any]  # Σ e/(e + μ): how many directions stand out from λ.
     beta: NDArray[Any]
     angle: NDArray[Any]  # Between P and R as vectors, in degrees.
+
+
+def check_alphas(alphas: Sequence[float]) -> None:
+    if not 0 < len(alphas) <= MOST_ALPHAS:
+        raise InputError(f"a sweep takes at least one α, and at most {MOST_ALPHAS} values")
+    for alpha in alphas:
+        require_positive("alpha", alpha)
 
 
 def sweep(R: Stack, alphas: Sequence[float]) -> tuple[Effects, Array]:

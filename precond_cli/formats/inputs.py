@@ -108,4 +108,5 @@ def spooled(array: StoredArray) -> Iterator[StoredArray]:
             done += block.size
         copy = RawArray(store, 0, array.shape, element_in_memory(array))
         copy.path, copy.name, copy.files = array.path, array.name, array.files
+        copy.settings = array.settings
         yield copy

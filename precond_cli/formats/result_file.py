@@ -12,6 +12,9 @@ FIELDS = frozenset({"P", "gamma", "beta", "lambda", "scale", "eigenvalues", "mas
 SIGNATURE_KEY, SIGNATURE = "created_by", "precond"
 STAMP: Mapping[str, Scalar] = {SIGNATURE_KEY: SIGNATURE, "format_version": FORMAT_VERSION}
 
+# A dump by `record` has these settings. Its arrays are layers, whose leading axes are rows.
+RECORDED_BY, WITHOUT_BIAS = "recorded_by", "without_bias"
+
 
 def recorded_settings(found: Mapping[str, object]) -> Mapping[str, Scalar]:
     """The settings among a file's top-level values, if it is a result file."""

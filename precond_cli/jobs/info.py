@@ -7,6 +7,7 @@ from typing import NamedTuple
 from precond_cli.errors import PrecondError, error_context
 from precond_cli.formats.base import Scalar, StoredArray, UnusableArray
 from precond_cli.formats.inputs import select
+from precond_cli.formats.result_file import RECORDED_BY
 from precond_cli.formats.selection import Wanted
 
 
@@ -27,6 +28,7 @@ def survey(address: str) -> Iterator[Held]:
     with ExitStack() as cleanup:
         selection = select(address, cleanup, Wanted())
         settings, is_empty = selection.contents.settings, True
+        is_result = bool(settings) and RECORDED_BY not in settings
         with error_context(selection.path):
             for entry, found in selection.judged():
                 is_empty = False
@@ -34,7 +36,7 @@ def survey(address: str) -> Iterator[Held]:
                     getattr(found, "shape", None),
                     getattr(found, "stored_type", None),
                 )
-                skipped = found.kind if isinstance(found, UnusableArray) and not settings else None
+                skipped = found.kind if isinstance(found, UnusableArray) and not is_result else None
                 refused = (
                     found.fault
                     if isinstance(found, StoredArray)

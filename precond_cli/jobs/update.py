@@ -12,8 +12,9 @@ from precond_cli.errors import InputError
 from precond_cli.fisher.diagnostics import notices_about
 from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.panels import WritePanel
-from precond_cli.fisher.update import LayerUpdate, layer_update, require_fit
+from precond_cli.fisher.update import LayerUpdate, layer_update, require_fit, with_zero_bias
 from precond_cli.formats.base import Scalar
+from precond_cli.formats.result_file import WITHOUT_BIAS
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.minibatches import Batching, Reading
@@ -32,6 +33,7 @@ class Update(Operation[Figures]):
     reading: Reading
     lr: float
     max_change: float | None
+    has_bias: bool = True
     primary = "delta"
 
     def __post_init__(self) -> None:
@@ -42,7 +44,11 @@ class Update(Operation[Figures]):
         assert partner is not None
         layers, is_alone = look_ahead(inputs.arrays(address), inputs.cleanup)
         for pair in inputs.partners(partner).pairs(address, layers):
-            X = Batching.of(pair.first, replace(self.reading, append_ones=True))
+            without = str(pair.first.settings.get(WITHOUT_BIAS, "")).split("\n")
+            has_bias = self.has_bias and (pair.first.name or "/").lstrip("/") not in filter(
+                None, without
+            )
+            X = Batching.of(pair.first, replace(self.reading, append_ones=has_bias))
             G = Batching.of(pair.second, self.reading)
             if (X.index_shape, X.group_rows) != (G.index_shape, G.group_rows):
                 rows = ["×".join(map(str, batching.row_shape)) for batching in (X, G)]
@@ -66,13 +72,14 @@ class Update(Operation[Figures]):
 
     def fields(self, subject: Subject) -> list[Field]:
         X, G = subject.batchings
-        delta = Field("delta", Per.MATRIX, _dtype(subject), (G.cols, X.cols))
+        delta = Field("delta", Per.MATRIX, _dtype(subject), delta_shape(X, G))
         return [delta, *(Field(name, Per.MATRIX) for name in LayerUpdate._fields[1:])]
 
     def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Figures]:
         stacks, dtype = (item.stack(backend, 0), item.stack(backend, 1)), _dtype(item.subject)
         found, squares = layer_update(*stacks, self.method, self.lr, self.max_change)
         require_fit(backend, found, dtype)
+        found = found if item.batching.reading.append_ones else with_zero_bias(backend, found)
         found = found._replace(delta=backend.convert(found.delta, dtype))
         values = {name: backend.to_host(array) for name, array in found._asdict().items()}
         notices = [notices_about(R, squares[side], self.method) for side, R in enumerate(stacks)]
@@ -80,7 +87,13 @@ class Update(Operation[Figures]):
 
     def record(self) -> dict[str, Scalar]:
         limit = {"max_change": self.max_change} if self.max_change else {}
+        limit |= {} if self.has_bias else {"no_bias": True}
         return {**to_record(self.method, self.reading), "lr": self.lr, **limit}
+
+
+def delta_shape(X: Batching, G: Batching) -> tuple[int, int]:
+    """It has the bias's column even where the layer has none."""
+    return G.cols, X.cols + (not X.reading.append_ones)
 
 
 def _dtype(subject: Subject) -> np.dtype[Any]:

@@ -15,6 +15,8 @@ SECTIONS = {
     "cpu": ("cpu_arrays", "cpu_calls", "cpu_features"),
     "scaling": ("ill_conditioned", "many_arrays"),
     "hessian": ("hessian",),
+    "training": ("training",),
+    "dumps": ("dumps",),
 }
 GPU_SECTIONS = {"files": ("gpu_files", "auto"), "arrays": ("gpu_arrays",)}
 

@@ -3,19 +3,22 @@
 The matrices that the kernels make are views of padded buffers, which later kernels recognise.
 """
 
-from functools import cache
+import ctypes
+import threading
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from precond_cli.backends.base import Array, Operand
-from precond_cli.backends.compiled import kernels
+from precond_cli.backends.base import Array, LayerSums, Operand
+from precond_cli.backends.compiled import kernels, layer
 from precond_cli.backends.compiled.loading import compiled
 from precond_cli.backends.compiled.tile import COLS, ROWS
 from precond_cli.backends.cpu import Cpu
 from precond_cli.backends.host import KERNEL_BYTES, LEAST_MEMORY
-from precond_cli.backends.threads import side_by_side
+from precond_cli.backends.scratch import LARGEST
+from precond_cli.backends.threads import free_threads, side_by_side
 
 LARGEST_SIDE = 1024  # Past this K leaves the caches, and BLAS's blocking is as good.
 GRAM_CHUNK_BYTES = 1024  # Of each column, so that a strip of a chunk stays in the first cache.
@@ -98,6 +101,23 @@ class CompiledCpu(Cpu):
             sums = sum(more, sums) if is_wide else np.concatenate([sums, *more], axis=2)
         return Y, sums if with_sums else None
 
+    def layer_sums(
+        self, X: Array, G: Array, shifts: tuple[float, float], dtype: type
+    ) -> LayerSums | None:
+        (count, N, inputs), outputs = X.shape, G.shape[2]
+        stored = X.dtype if X.dtype == G.dtype == _SINGLE else _DOUBLE
+        kernel, rows, work_bytes, flops = _layer_plan(N, inputs, outputs, stored, dtype)
+        if kernel is None or (flops > 2 * PART_FLOPS and free_threads() > 1):
+            return None
+        X, G = np.ascontiguousarray(X, stored), np.ascontiguousarray(G, stored)
+        product = np.empty((count, outputs + -outputs % ROWS, rows[0]), dtype)
+        figures = np.empty(count * layer.FIGURES + 6 * N + 2)
+        figures[-2], figures[-1] = shifts
+        addresses = map(_address, (product, figures, X, G))
+        kernel(*addresses, _WORK.address(work_bytes), count, N, inputs, outputs, *rows)
+        by_matrix = np.ndarray((count, layer.FIGURES), _DOUBLE, figures)
+        return LayerSums(product[:, :outputs, :inputs], by_matrix)
+
     def weighted_squares(self, S: Array, weights: Array) -> Array:
         out, weights = np.empty(S.shape[:2]), np.ascontiguousarray(weights, S.dtype)
         kernel = compiled(kernels.weighted_squares, _DOUBLE, S.dtype, S.dtype)
@@ -133,6 +153,49 @@ class CompiledCpu(Cpu):
     def _symmetric(self, lower: Array) -> Array:
         """The kernels read the upper triangle."""
         return self._copied(lower.mT)
+
+
+class _Work(threading.local):
+    """Each thread's layers share one buffer, which then stays in the cache."""
+
+    size = start = 0
+
+    def address(self, size: int) -> int:
+        if size > self.size:
+            self._bytes, self.size = np.empty(size + 64, np.uint8), size
+            self.start = _whole(_address(self._bytes), 64)
+        return self.start
+
+
+_WORK = _Work()
+
+
+def _address(array: Array) -> int:
+    """`array.ctypes` takes several times as long, but serves any array."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except TypeError:  # It is read-only.
+        return int(array.ctypes.data)
+
+
+@lru_cache(maxsize=1024)
+def _layer_plan(
+    N: int, inputs: int, outputs: int, stored: np.dtype[Any], dtype: DTypeLike
+) -> tuple[Any, list[int], int, int]:
+    """The kernel, the lengths of its buffers' rows, its bytes of scratch space and its work."""
+    dtype, sides = np.dtype(dtype), (min(N, inputs), min(N, outputs))
+    rows = [_padded_row(n, dtype.itemsize) for n in (inputs, outputs, *sides)]
+    squares = (2 * _whole(max(sides), COLS) + layer.CHUNK) * (max(rows[2:]) + COLS)
+    size = (_whole(N, ROWS) * sum(rows[:2]) + squares) * dtype.itemsize
+    if max(sides) > LARGEST_SIDE // 2 or size > LARGEST:
+        return None, rows, 0, 0
+    kernel = compiled(layer.layer_sums, dtype, _DOUBLE, stored, stored, dtype)
+    return (
+        kernel,
+        rows,
+        size,
+        N * (3 * (sides[0] * inputs + sides[1] * outputs) + 2 * inputs * outputs),
+    )
 
 
 def _whole(length: int, step: int) -> int:

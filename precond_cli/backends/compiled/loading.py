@@ -13,6 +13,7 @@ import numba
 import numpy as np
 from llvmlite.binding import get_host_cpu_name
 
+from precond_cli.backends import base
 from precond_cli.backends.compiled import kernels, tile
 
 _compiling = threading.Lock()
@@ -22,7 +23,8 @@ _compiling = threading.Lock()
 def _stamp() -> str:
     """What Numba's cache does not tell apart by the names of its files."""
     target = f"{numba.config.CPU_NAME or get_host_cpu_name()} {tile.FEATURES} {numba.__version__}"
-    return f"{zlib.crc32(target.encode() + Path(tile.__file__).read_bytes()):08x}"
+    sources = (Path(str(module.__file__)).read_bytes() for module in (base, kernels, tile))
+    return f"{zlib.crc32(b''.join([target.encode(), *sources])):08x}"
 
 
 @cache

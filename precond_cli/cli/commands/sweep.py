@@ -10,7 +10,6 @@ from precond_cli.cli.reports.report import Report, wrote
 from precond_cli.errors import InputError
 
 EXAMPLE = "precond sweep R.npy --alpha 0.001,0.1,4 --plot sweep.png"
-MOST_VALUES = 1000
 
 
 def sweep(
@@ -68,14 +67,11 @@ def sweep(
 
 
 def _parse_alphas(text: str) -> list[float]:
-    from precond_cli.fisher.method import require_positive
+    from precond_cli.fisher.sweep import check_alphas
 
     try:
         alphas = [float(part) for part in text.split(",")]
     except ValueError:
         raise InputError(f"--alpha must be numbers like 0.001,0.1,4, not {text!r}") from None
-    if len(alphas) > MOST_VALUES:
-        raise InputError(f"--alpha takes at most {MOST_VALUES} values")
-    for alpha in alphas:
-        require_positive("alpha", alpha)
+    check_alphas(alphas)
     return alphas

@@ -36,6 +36,9 @@ def update(
             "--max-change", group=METHOD, metavar="LIMIT", help="Bound lr·Σ‖a‖‖b‖, as Kaldi does."
         ),
     ] = None,
+    no_bias: Annotated[
+        bool, option("--no-bias", group=METHOD, help="Append no ones. Δ's last column is then 0.")
+    ] = False,
     flatten: shared.Flatten = False,
     batch_size: shared.BatchSize = None,
     mask: shared.Mask = None,
@@ -65,7 +68,7 @@ def update(
 
     reading = shared.reading(context)
     shared.require_one_stdin(inputs, gradients, reading.mask)
-    operation = Update(Method(alpha, rescale=True), reading, lr, max_change)
+    operation = Update(Method(alpha, rescale=True), reading, lr, max_change, not no_bias)
     destination = Destination(output, None, out_dir, format, force)
     tasks = paired_tasks(inputs, gradients, destination, shard, keep_going=keep_going)
     resources = shared.resources(device, threads, max_memory)

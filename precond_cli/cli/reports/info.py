@@ -7,6 +7,7 @@ from precond_cli.cli.reports.report import Report, counted
 from precond_cli.cli.reports.table import Line, Listing, Table
 from precond_cli.errors import ExitCode, PrecondError
 from precond_cli.formats.base import Scalar
+from precond_cli.formats.result_file import RECORDED_BY
 from precond_cli.jobs.info import Held, survey
 
 
@@ -30,6 +31,9 @@ def show_info(addresses: Iterable[str], out: Report, listing: Listing) -> ExitCo
         )
         table.finish()
     for path, settings in results.items():
+        if RECORDED_BY in settings:
+            out.line(f"{path} is a recorded dump, so each layer's leading axes are its rows.")
+            continue
         out.line(f"{path} is a result of precond, made with", "bold")
         out.fields([(name, str(value)) for name, value in settings.items() if name != "sources"])
     return code

@@ -5,7 +5,7 @@ from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
 from precond_cli.cli.reports.table import Line, Listing
 from precond_cli.jobs.runner.operation import Done
-from precond_cli.jobs.update import Figures, Update
+from precond_cli.jobs.update import Figures, Update, delta_shape
 
 _FIGURES = {"input_lambda": "λ of inputs", "gradient_lambda": "λ of gradients"}
 _FIGURES |= {name: name for name in ("change", "factor", "angle")}
@@ -35,7 +35,7 @@ class UpdateReporter(Reporter[Figures]):
             columns = {
                 "gradients": G.label,
                 "outputs": G.cols,
-                "inputs": X.cols - 1,
+                "inputs": delta_shape(X, G)[1] - 1,
                 **ranges.columns(*_FIGURES),
             }
             keys = ranges.greatest | {"lambda": ranges["input_lambda"][1]}
@@ -47,7 +47,7 @@ class UpdateReporter(Reporter[Figures]):
         update, (X, G) = self._update, done.batchings
         common = {
             "gradients": G.label,
-            "shape": [G.cols, X.cols],
+            "shape": delta_shape(X, G),
             "alpha": update.method.alpha,
             "lr": update.lr,
             "max_change": update.max_change,
@@ -91,5 +91,4 @@ class UpdateReporter(Reporter[Figures]):
 
 
 def _size(done: Done[Figures]) -> str:
-    X, G = done.batchings
-    return f"{G.cols}×{X.cols}"
+    return describe.shape(delta_shape(*done.batchings))

@@ -6,7 +6,7 @@ with --flatten, and --batch-size cuts each group into minibatches.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from precond_cli.errors import InputError
 from precond_cli.formats.base import StoredArray
+from precond_cli.formats.result_file import RECORDED_BY
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Batching:
         if not -len(array.shape) <= (reading.feature_axis or 0) < len(array.shape):
             cause = f"its shape {array.shape} has no --feature-axis {reading.feature_axis}"
             raise InputError(cause, where=array.label, hint="leave it out with --exclude")
+        if RECORDED_BY in array.settings:
+            reading = replace(reading, flatten=True)
         return Batching(array.path, array.name, array.shape, array.stored_type, reading)
 
     @property

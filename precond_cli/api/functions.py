@@ -1,0 +1,186 @@
+"""The commands, as functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precond_cli.api.arrays import adopt, beside, like, real_rows, result_dtype, stored_type
+from precond_cli.api.blocks import fastest, in_blocks, stack_of
+from precond_cli.api.results import Preconditioned, Sweep, Update, Verification
+from precond_cli.backends.base import Array
+from precond_cli.errors import InputError
+from precond_cli.fisher.diagnostics import Diagnostics, Notices, warnings_about
+from precond_cli.fisher.method import Method, require_positive
+from precond_cli.fisher.panels import stream
+from precond_cli.fisher.solve import solve
+from precond_cli.fisher.stack import Stack
+
+
+def precondition(
+    R: Any,
+    alpha: float | None = None,
+    rescale: bool = False,
+    *,
+    lam: float | None = None,
+    per_row_lambda: bool = False,
+    precision: str = "double",
+    eigs: bool = False,
+    mask: Any = None,
+) -> Preconditioned:
+    """Precondition each row of R, a matrix or a stack, by the other rows of its matrix.
+
+    λ is `alpha` · trace(RᵀR)/(N·D), with `alpha` 0.1 by default, or else the fixed `lam`.
+    Rows where `mask` is 0 are padding: they do not count, may hold NaN, and their P is 0.
+    P is float64 if R is, and otherwise float32. A tensor gives tensors on its device.
+    """
+    method = Method(alpha, lam, rescale, per_row_lambda, precision, eigs)
+    given, (backend, R) = R, adopt(R, "R")
+    backend, dtype = fastest(backend, R.shape), result_dtype(R)
+    out = np.empty(R.shape, dtype) if backend.is_host else None
+
+    def work(part: slice, stack: Stack) -> tuple[list[Array], Notices]:
+        if out is None:
+            P, found = solve(stack, method, dtype, may_recur=True)
+        else:
+            P, found = None, _solve_on_host(stack, method, out.reshape(-1, *R.shape[-2:])[part])
+        arrays = [a for a in (P, *found[:4], found.eigenvalues) if a is not None]
+        return arrays, warnings_about(stack, found.row_squares, method)
+
+    with backend.active():
+        real = real_rows(mask, R)
+        arrays = ([] if out is None else [out]) + in_blocks(backend, {"R": R}, real, work)
+        fields = [like(given, array) for array in arrays]
+    settings = {"method": method, "real": None if real is None else real.ravel()}
+    return Preconditioned(*fields, settings=settings)  # type: ignore[misc]
+
+
+def _solve_on_host(R: Stack, method: Method, P: NDArray[Any]) -> Diagnostics:
+    def write(panel: NDArray[Any], row: int, column: int) -> None:
+        P[0, row : row + panel.shape[0], column : column + panel.shape[1]] = panel
+
+    return solve(R, method, P.dtype, P)[1] if R.is_whole else stream(R, method, P.dtype, write)
+
+
+def verify(
+    R: Any,
+    P: Any = None,
+    alpha: float | None = None,
+    rescale: bool = False,
+    *,
+    lam: float | None = None,
+    per_row_lambda: bool = False,
+    rtol: float | None = None,
+    method: str = "certified",
+    mask: Any = None,
+) -> Verification:
+    """Check every row of P against the definition. Without P, check what `precondition` gives.
+
+    A result of `precondition` brings its own settings, and arguments that are given replace them.
+    """
+    from precond_cli.fisher.verify.comparison import Tolerance
+    from precond_cli.fisher.verify.explain import explain
+    from precond_cli.fisher.verify.judge import judge
+    from precond_cli.formats.storage.arrays import element_of
+
+    settings = Method(alpha, lam, rescale, per_row_lambda)
+    if isinstance(P, Preconditioned):
+        own, mask = (
+            P.settings.get("method", settings),
+            P.settings.get("real") if mask is None else mask,
+        )
+        alpha, lam = (own.alpha, own.lam) if alpha is None and lam is None else (alpha, lam)
+        settings = Method(alpha, lam, rescale or own.rescale, per_row_lambda or own.per_row_lambda)
+        P = P.P
+    backend, R = adopt(R, "R")
+    backend, dtype = fastest(backend, R.shape), result_dtype(R)
+    if P is not None:
+        given, P = P, beside(backend, P, "P")
+        if P.shape != R.shape:
+            raise InputError(f"P has shape {P.shape}, but R has shape {R.shape}")
+        with backend.active():
+            dtype, P = stored_type(given, P), P.reshape(-1, *R.shape[-2:])
+    stored = element_of(dtype)
+    tolerance = Tolerance(method, rtol, stored.rounding, stored.step)
+
+    def work(part: slice, stack: Stack) -> tuple[list[Array], Notices]:
+        claimed = None if P is None else stack_of(backend, P[part])
+        checks = judge(stack, claimed, settings, tolerance, own_dtype=stored.dtype)
+        return [checks.errors, checks.failed], checks.warnings
+
+    with backend.active():
+        real = real_rows(mask, R)
+        found = in_blocks(backend, {"R": R}, real, work)
+        errors, failed = (array.reshape(-1, R.shape[-2]) for array in found)
+        i, row = divmod(int(errors.argmax()), R.shape[-2])
+        matrix, why = tuple(int(at) for at in np.unravel_index(i, R.shape[:-2])), None
+        if P is not None and failed[i].any():
+            rows = None if real is None else real[i]
+            why = explain(backend, R[matrix], P[i], rows, settings, tolerance)
+    return Verification(
+        passed=not failed.any(),
+        max_error=float(errors[i, row]),
+        worst_row=row,
+        worst_matrix=matrix,
+        failed_rows=int(failed.sum()),
+        rtol=tolerance.limit,
+        method=method,
+        errors=errors.reshape(R.shape[:-1]),
+        explanation=why,
+    )
+
+
+def update(
+    inputs: Any,
+    gradients: Any,
+    alpha: float = 0.1,
+    *,
+    lr: float = 1,
+    max_change: float | None = None,
+    mask: Any = None,
+    bias: bool = True,
+) -> Update:
+    """A layer's Δ, from its inputs and the derivatives at its outputs, each (…, N, columns).
+
+    Subtract Δ for a loss. Without a `bias`, no ones are appended, and Δ's last column is 0.
+    """
+    from precond_cli.fisher.update import layer_update, require_fit, with_ones, with_zero_bias
+
+    method = Method(alpha, rescale=True)
+    require_positive("lr", lr)
+    require_positive("max_change", max_change)
+    backend, X = adopt(inputs, "inputs")
+    backend, G = fastest(backend, X.shape), beside(backend, gradients, "gradients")
+    if X.shape[:-1] != G.shape[:-1]:
+        cause = f"the inputs have shape {X.shape} and the gradients {G.shape}"
+        raise InputError(cause, hint="both need one row per sample, in the same order")
+    dtype = np.result_type(result_dtype(X), result_dtype(G))
+
+    def work(part: slice, *stacks: Stack) -> tuple[list[Array], Notices]:
+        found, squares = layer_update(stacks[0], stacks[1], method, float(lr), max_change)
+        require_fit(backend, found, dtype)
+        delta, *figures = found if bias else with_zero_bias(backend, found)
+        notices = (warnings_about(R, squares[i], method) for i, R in enumerate(stacks))
+        return [backend.convert(delta, dtype), *figures], [n for each in notices for n in each]
+
+    with backend.active():
+        arrays = {"inputs": with_ones(backend, X) if bias else X, "gradients": G}
+        fields = in_blocks(backend, arrays, real_rows(mask, X), work)
+        return Update(*(like(inputs, array) for array in fields))
+
+
+def sweep(R: Any, alphas: Sequence[float], *, mask: Any = None) -> Sweep:
+    """What each α does to λ, the conditioning, β and the direction of P, from one decomposition."""
+    from precond_cli.fisher import sweep as sweeping
+
+    sweeping.check_alphas(alphas := tuple(map(float, alphas)))
+    backend, adopted = adopt(R, "R")
+
+    def work(part: slice, stack: Stack) -> tuple[Sequence[Array], Notices]:
+        effects, squares = sweeping.sweep(stack, alphas)
+        return effects, warnings_about(stack, squares, Method())
+
+    with backend.active():
+        fields = in_blocks(backend, {"R": adopted}, real_rows(mask, adopted), work)
+        return Sweep(alphas, *(like(R, backend.to_device(array)) for array in fields))
