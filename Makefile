@@ -5,11 +5,12 @@ CUDA_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format
 	| awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 GPU := $(CUDA_EXTRA)
 COMMA := ,
+TORCH ?= torch==2.13.0
 # So that the first long job does not wait for the usual kernels to be compiled.
 COMPILE := PRECOND_KERNELS=compiled $(BIN)/precond precondition -q --device cpu \
 	sample_data/layers.h5 sample_data/whisper_tiny_enc2_fc1_inputs.npy
 
-.PHONY: install demo test test-gpu lint bench
+.PHONY: install demo test test-torch test-gpu lint bench
 
 install: .venv/installed-$(GPU)
 
@@ -20,9 +21,12 @@ demo: install
 	$(BIN)/precond hessian "(1 - w1*w2)^2"
 
 test: .venv/installed-dev-$(GPU)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --ignore tests/torch
 
-test-gpu: .venv/installed-dev-$(GPU)
+test-torch: .venv/installed-torch-$(GPU)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/torch
+
+test-gpu: .venv/installed-torch-$(GPU)
 	$(BIN)/pytest -q -m gpu --require-gpu
 
 lint: .venv/installed-dev-$(GPU)
@@ -31,8 +35,8 @@ lint: .venv/installed-dev-$(GPU)
 	$(BIN)/mypy
 
 # The peers are large downloads, so only the benchmark installs them.
-bench: .venv/installed-dev-$(GPU)
-	$(BIN)/pip install -q torch $(if $(GPU),"jax[$(GPU)]")
+bench: .venv/installed-torch-$(GPU)
+	$(BIN)/pip install -q scikit-learn $(if $(GPU),"jax[$(GPU)]")
 	$(BIN)/python -m tests.benchmarks $(BENCH)
 
 $(BIN)/python:
@@ -47,3 +51,7 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e ".[dev$(if $(GPU),$(COMMA)$(GPU))]"
 	$(COMPILE)
 	touch $@ .venv/installed-$(GPU)
+
+.venv/installed-torch-$(GPU): .venv/installed-dev-$(GPU)
+	$(BIN)/pip install -q "$(TORCH)"
+	touch $@

@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 STAND_IN = ROOT / "tests/stand_in"
 GPUS = [pytest.param("cuda", marks=pytest.mark.gpu), "stand-in"]
 
+collect_ignore = [] if find_spec("torch") else ["torch"]
 os.environ["PRECOND_KERNELS"] = "numpy"  # Each test says which back end it wants.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

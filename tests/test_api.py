@@ -63,6 +63,9 @@ def test_a_mask_leaves_padding_out(backend):
         (lambda: precond_cli.precondition(PADDED, precision="half"), "precision must"),
         (lambda: precond_cli.precondition(PADDED, mask=[1, 0]), "mask has shape (2,)"),
         (lambda: precond_cli.precondition(np.ones((8, 5)), lam=1e-30), "raise alpha or lam"),
+        (lambda: precond_cli.update(PADDED, PADDED[1:]), "one row per sample"),
+        (lambda: precond_cli.update(PADDED, PADDED * np.nan), "NaN at gradients[0, 0]"),
+        (lambda: precond_cli.sweep(PADDED, []), "at least one"),
         (lambda: precond_cli.verify(PADDED, rtol=0), "rtol must"),
         (lambda: precond_cli.verify(PADDED, method="guess"), "method must"),
         (lambda: precond_cli.critical_points("x*y", variables=["x"]), "variables: the formula"),
@@ -96,3 +99,35 @@ print(libc.mallinfo().maps - before, gc.isenabled(), os.environ == environment)
 """
     printed = subprocess.check_output([sys.executable, "-c", program], env=precond.env, text=True)
     assert printed.split() == ["1", "True", "True"]
+
+
+@pytest.mark.parametrize("shape", [(9, 4), (2, 3, 6, 11), (700, 40, 30)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_update_is_the_definition(backend, shape, bias):
+    X, G = gaussian(*shape), gaussian(*shape[:-1], 5, seed=1)
+    for mask in (None, np.arange(shape[-2]) > 1):
+        with backend.active():
+            arrays = backend.to_device(X), backend.to_device(G)
+            result = precond_cli.update(*arrays, 4, lr=2, max_change=3, mask=mask, bias=bias)
+            delta, factor = (backend.to_host(a) for a in (result.delta, result.factor))
+        last = (*[-1] * (len(shape) - 2), ...)
+        x, g = (R[last][0 if mask is None else 2 :] for R in (X, G))
+        A = leave_one_out(np.c_[x, np.ones((len(x), int(bias)))], 4, rescale=True)
+        B = leave_one_out(g, 4, rescale=True)
+        c = 3 / (2 * np.linalg.norm(A, axis=1) @ np.linalg.norm(B, axis=1))
+        assert isinstance(result, precond_cli.Update)
+        assert factor[last] == pytest.approx(c)
+        expected = np.c_[2 * c * B.T @ A, np.zeros((5, int(not bias)))]
+        assert worst_error(delta[last], expected) < 1e-6
+
+
+def test_sweep_is_the_commands(precond, backend):
+    np.save("R.npy", R := gaussian(2, 9, 4))
+    np.save("mask.npy", mask := np.arange(9) > 1)
+    with backend.active():
+        result = precond_cli.sweep(backend.to_device(R), [0.1, 4], mask=mask)
+        beta, condition = backend.to_host(result.beta), backend.to_host(result.condition)
+    *_, last = precond.json("sweep", "R.npy", "--alpha", "0.1,4", "--mask", "mask.npy")
+    assert beta[1, :, 2] == pytest.approx([each["beta"]["max"] for each in last["sweep"]])
+    G = 4 * np.mean(R[1, 2:] ** 2) * np.eye(4) + R[1, 2:].T @ R[1, 2:] / 6
+    assert condition[1, 1] == pytest.approx(np.linalg.cond(G), rel=1e-5)

@@ -24,7 +24,9 @@ from precond_cli.fisher.solve import is_routine
 from precond_cli.fisher.stack import Panel, Stack
 
 RowsOf = Callable[[slice], tuple[Callable[[], Array], Array, Weights]]  # These rows of R, and of P.
-_TRIES = (np.float32, SINGLE_RANGE, 16), (np.float64, ROUTINE_RANGE, np.inf)
+# Each type, with its range of traces and the most that it may magnify roundings.
+_TRIES = (np.float32, SINGLE_RANGE, 12), (np.float64, ROUTINE_RANGE, np.inf)
+_MOST_ROWS_IN_SINGLE = 1 << 14
 
 
 class LayerUpdate(NamedTuple):
@@ -94,7 +96,8 @@ def at_once(backend: Backend, X: Array, G: Array, method: Method) -> Summed | No
     """
     if not (shifts := _routine_shifts(*X.shape[1:], G.shape[2], method)):
         return None
-    for dtype, (low, high), most in _TRIES[not method.tries_single :]:
+    tries_single = method.tries_single and X.shape[1] <= _MOST_ROWS_IN_SINGLE
+    for dtype, (low, high), most in _TRIES[not tries_single :]:
         if not (sums := backend.layer_sums(X, G, shifts, dtype)):
             break
         figures = sums.figures[0].tolist() if len(X) == 1 else sums.figures.T  # Floats are quicker.

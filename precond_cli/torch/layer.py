@@ -44,7 +44,7 @@ class Layer:
         self.hooks = [listen(module, self._hear)]
         self.rows: list[tuple[Tensor, Tensor]] = []  # Of X, with its ones, and of G.
         self._heard: list[tuple[Tensor, Tensor]] = []  # In the backward pass that is under way.
-        self._pass = -1
+        self._pass, self._has_bias = -1, False
         self._home: object = None
         self._last: Any = None  # `_along`, as autograd left it.
 
@@ -83,13 +83,15 @@ class Layer:
         if (current := torch._C._current_graph_task_id()) != self._pass:
             self._pass, self._heard = current, []
             self._follow_changes()
+            if not self.rows:
+                self._has_bias = self._bias is not None and self._bias.requires_grad
         X, G = self._plain(x), self._plain(gradient)
         if not self._is_matrix:
             X, G = as_rows(self._module, X, G)
         if X.ndim != 2 or self._groups > 1:
             X, G = X.reshape(-1, self._inputs), G.reshape(-1, G.shape[-1] // self._groups)
         # Either way a copy, since the caller may fill the same tensor with the next batch.
-        X = X.clone() if self._bias is None else torch.constant_pad_nd(X, (0, 1), 1)
+        X = torch.constant_pad_nd(X, (0, 1), 1) if self._has_bias else X.clone()
         self._heard.append((X, G))
 
     def _accept(self, weight: Tensor) -> None:
@@ -124,7 +126,7 @@ class Layer:
         weight, bias = self._weight, self._bias
         if not self.rows or weight.grad is None:
             return {}
-        bias = None if bias is None or bias.grad is None else bias
+        bias = bias if self._has_bias and bias.grad is not None else None
         with self._backend.active():
             if not (is_explained := self._explains(*(stacks := self._stacks()), bias)):
                 self._follow_changes()

@@ -31,27 +31,38 @@ def layers_of(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield name or "layer", module
 
 
-def listen(layer: nn.Module, listener: Listener) -> RemovableHandle:
-    return layer.register_forward_hook(_Tap(listener), prepend=True, with_kwargs=True)
+def listen(layer: nn.Module, listener: Listener, *, always: bool = False) -> RemovableHandle:
+    """With `always`, also to a frozen layer, at the price of a copy of its input."""
+    return layer.register_forward_hook(_Tap(listener, always), prepend=True, with_kwargs=True)
 
 
 class _Tap:
-    def __init__(self, listener: Listener | None = None) -> None:
-        self._listener = listener
+    def __init__(self, listener: Listener | None = None, always: bool = False) -> None:
+        self._listener, self._always = listener, always
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Tap, ()  # A copy of the model, as for an average of its weights, is not heard.
 
-    def __call__(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if self._listener and output.requires_grad:
-            x = args[0] if args else kwargs["input"]
-            # A view would lose its hook to an in-place activation.
-            source = output if output._base is None else output._base
-            source.register_hook(partial(self._hear, x, output.shape))
+    def __call__(self, layer: Any, args: Any, kwargs: Any, output: Any) -> None:
+        if not (self._listener and output.requires_grad):
+            return
+        x = args[0] if args else kwargs["input"]
+        if self._always or x.dtype != output.dtype:  # As autocast gave it to the layer.
+            x = x.detach().to(output.dtype, copy=True)
+        # A view would lose its hook to an in-place activation.
+        source = output if output._base is None else output._base
+        source.register_hook(partial(self._hear, layer, x, _version_of(x), output.shape))
 
-    def _hear(self, x: Tensor, shape: torch.Size, gradient: Tensor | None) -> None:
-        if self._listener and gradient is not None and x.numel():
-            self._listener(x, gradient if gradient.shape == shape else gradient.reshape(shape))
+    def _hear(self, layer: Any, x: Tensor, version: int, shape: Any, gradient: Any) -> None:
+        if not self._listener or gradient is None or not x.numel():
+            return
+        if _version_of(x) != version and layer.weight.requires_grad:
+            raise InputError(f"the input of {layer} was changed in place after its use")
+        self._listener(x, gradient if gradient.shape == shape else gradient.reshape(shape))
+
+
+def _version_of(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
 
 
 def as_rows(layer: Any, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,7 +103,7 @@ def record(
     extras: dict[str, Any] = {}
     with ExitStack() as hooks:
         for name, layer in chosen.items():
-            hooks.callback(listen(layer, partial(keep, name)).remove)
+            hooks.callback(listen(layer, partial(keep, name), always=True).remove)
         yield extras
     if not any(heard.values()):
         hint = "call backward() within the block, on a model with Linear or Conv layers"
@@ -107,7 +118,7 @@ def record(
         for name, layer in chosen.items():
             groups = getattr(layer, "groups", 1)
             names = [f"{name}.group{k}" for k in range(groups)] if groups > 1 else [name]
-            without_bias += [f"{each}.input" for each in names if layer.bias is None]
+            without_bias += [f"{each}.input" for each in names if not _has_bias(layer)]
             for kind, uses in zip(
                 ("input", "grad"), zip(*heard.pop(name), strict=True), strict=False
             ):
@@ -116,6 +127,11 @@ def record(
         for name, values in extras.items():
             put(name, values)
         output.record_settings({RECORDED_BY: "torch", WITHOUT_BIAS: "\n".join(without_bias)})
+
+
+def _has_bias(layer: Any) -> bool:
+    """As in training, a frozen bias beside a weight that learns is none."""
+    return layer.bias is not None and (layer.bias.requires_grad or not layer.weight.requires_grad)
 
 
 def _joined(uses: tuple[Tensor, ...]) -> Tensor:

@@ -110,7 +110,10 @@ def _leaf(K: Pointer, W: Pointer, row: int) -> None:
 def invert(
     K: Pointer, W: Pointer, mu: Pointer, row: int, next: int, count: int, n: int, wants_S: int
 ) -> None:
-    """With μI + K = UᵀU, a band of U and of W = U⁻ᵀ at a time. S = WᵀW then takes K's place."""
+    """With μI + K = UᵀU, a band of U and of W = U⁻ᵀ at a time. S = WᵀW then takes K's place.
+
+    Sums run upwards, so that their largest terms come last and round only once.
+    """
     size = n + -n % COLS
     for b in range(count):
         k, w = at(K, b * next), at(W, b * next)
@@ -121,8 +124,8 @@ def invert(
                 for i in range(top, top + COLS, ROWS):
                     # Left of the diagonal this makes W's band, and from it on U's.
                     M, first = (w, j) if j < top else (k, 0)
-                    A, B = at(k, first * row + i), at(M, first * row + j)
-                    tile(at(M, i * row + j), row, A, 1, row, B, row, top - first, -1, j >= top)
+                    A, B = at(k, (top - 1) * row + i), at(M, (top - 1) * row + j)
+                    tile(at(M, i * row + j), row, A, 1, -row, B, -row, top - first, -1, j >= top)
             leaf = at(w, top * row + top)
             _leaf(at(k, top * row + top), leaf, row)
             for j in range(0, size, COLS):
@@ -138,8 +141,8 @@ def invert(
         if wants_S:
             for j in range(0, size, COLS):
                 for i in range(0, j + COLS, ROWS):
-                    A, B = at(w, j * row + i), at(w, j * row + j)
-                    tile(at(k, i * row + j), row, A, 1, row, B, row, size - j, 1, False)
+                    A, B = at(w, (size - 1) * row + i), at(w, (size - 1) * row + j)
+                    tile(at(k, i * row + j), row, A, 1, -row, B, -row, size - j, 1, False)
             _mirror(k, row, size)
 
 
@@ -180,7 +183,10 @@ def apply_to_wide(
             for i in range(0, N, ROWS):
                 for j in range(0, cols, COLS):
                     C, A = at(y, i * y_row + start + j), at(s, i * s_row)
-                    tile(C, y_row, A, s_row, 1, at(work, j * N), COLS, N, 1, False)
+                    # The terms past S's large diagonal are summed apart, and so round less.
+                    B, cut = at(work, j * N), min(i + ROWS, N)
+                    tile(C, y_row, A, s_row, 1, B, COLS, cut, 1, False)
+                    tile(C, y_row, at(A, cut), s_row, 1, at(B, cut * COLS), COLS, N - cut, 1, True)
                 for n in range(i, min(i + ROWS, N) if apart else i):
                     r_n, y_n = at(r, n * r_row + start), at(y, n * y_row + start)
                     _add_sums(at(sums, b * N + n), apart, r_n, y_n, cols, start > 0)
@@ -216,7 +222,9 @@ def apply_to_tall(
             for j in range(0, D, COLS):
                 for i in range(0, rows, ROWS):
                     C, A = at(y, (start + i) * y_row + j), at(work, i * s_row)
-                    tile(C, y_row, A, s_row, 1, at(s, j), s_row, D, 1, False)
+                    B, cut = at(s, j), min(j + COLS, D)
+                    tile(C, y_row, A, s_row, 1, B, s_row, cut, 1, False)
+                    tile(C, y_row, at(A, cut), s_row, 1, at(B, cut * s_row), s_row, D - cut, 1, True)
             for n in range(rows if apart else 0):
                 r_n, y_n = at(work, n * s_row), at(y, (start + n) * y_row)
                 _add_sums(at(sums, b * N + start + n), apart, r_n, y_n, D, False)

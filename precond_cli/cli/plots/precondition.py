@@ -25,7 +25,7 @@ def draw_arrays(
     arrays: Sequence[Totals], count: int, method: Method, path: str, *, force: bool
 ) -> None:
     """`arrays` are the worst of `count`."""
-    size = (10, 4.2) if count == 1 else (11, 1.6 + 0.22 * max(len(arrays), 6))
+    size = (11, 4.2) if count == 1 else (11, 1.6 + 0.22 * max(len(arrays), 6))
     with Drafts(force=force) as drafts, drawing(path, drafts, size) as figure:
         subject = (
             _draw_one(figure, arrays[0]) if count == 1 else _draw_layers(figure, arrays, count)
@@ -64,21 +64,13 @@ def _draw_one(figure: "Figure", totals: Totals) -> str:
         xlabel="row",
         yscale="log",
     )
-    right.margins(y=0.12)
-    for outlier in totals.outliers[:_MOST_NAMED]:
+    for color, outlier in enumerate(totals.outliers[:_MOST_NAMED], 1):
         row = np.ravel_multi_index(outlier.place, batching.row_shape) - batching.number(ordinal, 0)
         if 0 <= row < len(betas):
-            side = 1 if row < len(betas) * 0.7 else -1
-            right.plot(first + row, outlier.beta, "o", color="C3", markersize=5)
-            right.annotate(
-                printable(str(outlier)),
-                (first + row, outlier.beta),
-                (4 * side, 4),
-                textcoords="offset points",
-                ha="left" if side > 0 else "right",
-                fontsize=8,
-                color="C3",
-            )
+            label = printable(str(outlier))
+            right.plot(first + row, outlier.beta, "o", color=f"C{color}", label=label)
+    if right.lines[1:]:
+        right.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, title="largest β")
     for axes in (left, right):
         axes.grid(alpha=0.3)
     return describe.matrix(batching, ordinal) + ", which has the largest β" * (batching.count > 1)

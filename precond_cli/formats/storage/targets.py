@@ -5,7 +5,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 
-from precond_cli.errors import InputError, error_context
+from precond_cli.errors import InputError, error_context, parameter
 
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d+)")
 _STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
@@ -53,7 +53,9 @@ def final_path(path: str) -> str:
 
 
 def already_exists(path: str) -> InputError:
-    return InputError("the output already exists", where=path, hint="pass --force to replace it")
+    return InputError(
+        "the output already exists", where=path, hint=f"pass {parameter('force')} to replace it"
+    )
 
 
 def refuse_terminal(descriptor: int) -> None:
