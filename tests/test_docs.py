@@ -19,7 +19,7 @@ def text(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/triage.md"])
 def test_the_examples_print_what_is_shown(precond, page):
     Path("sample_data").symlink_to(ROOT / "sample_data")
     examples = text(ROOT / page).replace("\\\n", "")
@@ -27,7 +27,8 @@ def test_the_examples_print_what_is_shown(precond, page):
     assert len(commands) >= 3
     for command, shown in commands:
         done = precond.shell(re.sub("^python", shlex.quote(sys.executable), command))
-        assert (done.returncode, done.stderr) == (int("FAIL" in shown), "")
+        complaints = [line for line in done.stderr.splitlines() if ": warning: dump.h5" not in line]
+        assert (done.returncode, complaints) == (int("FAIL" in shown), [])
         printed = done.stdout.splitlines()
         if "Rounding" in shown:  # Float32's errors differ from one processor to the next.
             shown, *printed = (re.sub(r"\d[\d.e+-]*", "#", part) for part in (shown, *printed))

@@ -104,7 +104,11 @@ def test_a_step_is_update_on_the_recorded_dump(precond, kind, device):
     deltas = sorted(read_all("delta.npz:*delta").items())
     for name, p in model.named_parameters():
         layer, _, role = name.rpartition(".")
-        own = [d for key, d in deltas if key.startswith((layer or "layer", "delta")) and layer != "head"]
+        own = [
+            d
+            for key, d in deltas
+            if key.startswith((layer or "layer", "delta")) and layer != "head"
+        ]
         expected = 0.5 * before[name][1].cpu().numpy()
         if own:
             expected = np.concatenate(own)[:, -1 if role == "bias" else slice(-1)].reshape(p.shape)

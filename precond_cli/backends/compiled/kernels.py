@@ -224,7 +224,9 @@ def apply_to_tall(
                     C, A = at(y, (start + i) * y_row + j), at(work, i * s_row)
                     B, cut = at(s, j), min(j + COLS, D)
                     tile(C, y_row, A, s_row, 1, B, s_row, cut, 1, False)
-                    tile(C, y_row, at(A, cut), s_row, 1, at(B, cut * s_row), s_row, D - cut, 1, True)
+                    tile(
+                        C, y_row, at(A, cut), s_row, 1, at(B, cut * s_row), s_row, D - cut, 1, True
+                    )
             for n in range(rows if apart else 0):
                 r_n, y_n = at(work, n * s_row), at(y, (start + n) * y_row)
                 _add_sums(at(sums, b * N + start + n), apart, r_n, y_n, D, False)

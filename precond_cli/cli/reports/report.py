@@ -151,6 +151,8 @@ def _print_rich_table(
         table.add_column(header, overflow="fold")
     if not headers:
         table.columns[0].style, table.columns[0].no_wrap = "cyan", True
+    elif max(len(row[0]) for row in rows) < 0.55 * console.width:
+        table.columns[0].no_wrap = True  # So that a name can be copied.
     for row in rows:
         table.add_row(*row)
     console.print(Padding(table, (0, 0, 0, 2), expand=False))
