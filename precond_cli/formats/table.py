@@ -31,6 +31,8 @@ _DECIMAL_COMMA = re.compile(r"\d,\d")
 _SPLIT_DECIMAL = re.compile(r"-0,\d+|-?\d+,0\d+")
 _INDEX_NAMES = ("", "Unnamed: 0")
 _ROWS_SAMPLED = 200
+_NO_DATA = "remove the column if it is an index, or otherwise no data"
+_PAST_CHANCE = 5  # Rows.
 
 
 def contents(source: Source, cleanup: ExitStack) -> Contents:
@@ -106,16 +108,30 @@ class _Table:
 
     def matrix(self) -> StoredArray:
         values = self._parse(range(self._has_index, self._width))
-        counts = [self._cells(line)[0] for line in self._lines[:_ROWS_SAMPLED]]
-        is_counting = values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all()
-        if is_counting and all(map(_WHOLE.fullmatch, counts)) and not self._has_index:
-            is_chance = len(values) < (5 if (values % 1 == 0).all() else 2)
-            if self._width > 1 and not is_chance:
-                raise InputError(
-                    "the first column counts the rows, so it could be an index, or data",
-                    hint=f"remove the column, or write its first cell as {counts[0]}.0",
-                )
+        if self._width > 1 and not self._has_index and self._may_be_index(values):
+            first = self._cells(self._lines[0])[0]
+            raise InputError(
+                "the first column numbers the rows, so it could be an index, or data",
+                hint=f"remove the column, or write its first cell as {first}.0",
+            )
         return MemoryArray.of(values, _DOUBLE)
+
+    def _may_be_index(self, values: NDArray[Any]) -> bool:
+        """It counts the rows, or has a number for each, as after a filter or a shuffle."""
+        if not all(_WHOLE.fullmatch(self._cells(line)[0]) for line in self._lines[:_ROWS_SAMPLED]):
+            return False
+        column, rows = values[:, 0], len(values)
+        has_fractions = bool((values != values.round()).any())
+        if column[0] in (0, 1) and (np.diff(column) == 1).all():
+            return rows >= (2 if has_fractions else _PAST_CHANCE)
+        is_named_so = bool(self._header) and self._header[0].lower() in (
+            "index",
+            "idx",
+            "id",
+            "row",
+        )
+        is_likely = is_named_so or (has_fractions and rows >= _PAST_CHANCE)
+        return is_likely and column.min() >= 0 and len(np.unique(column)) == rows
 
     def column(self, index: int) -> StoredArray:
         """A column of words is a fault only for those who read it as numbers."""

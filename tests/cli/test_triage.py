@@ -150,6 +150,10 @@ def test_a_mask_names_the_arrays_that_it_does_not_fit(precond):
     advice = hint.partition("with ")[2].partition(", or")[0]
     assert precond.shell(f"{command} {advice}").returncode == 0
     precond("verify", "d.npz", "P.h5")
+    np.savez("d.npz", mask=REAL, **layers(2), **{"head.input": np.eye(2), "head.grad": np.eye(2)})
+    command = "update", "d.npz:*.input", "d.npz:*.grad", "--mask", "d.npz:mask"
+    assert "with --exclude 'head.*', or" in precond(*command, code=2).stderr
+    precond(*command, "--exclude", "head.*")
 
 
 @pytest.mark.parametrize("mask", [REAL == 0, np.where(REAL, 0, -np.inf)])

@@ -39,6 +39,8 @@ def test_the_same_matrix(text):
     ("text", "words"),
     [
         ("id,a\n0,0.5\n1,2.5\n2,1.5\n", "could be an index"),
+        ("index,a\n7,0.5\n3,2.5\n", "could be an index"),
+        ("9,0.5\n3,2.5\n4,1.5\n12,1.5\n0,0.5\n", "could be an index"),
         ("My results\na,b,c\n0.5,1,2\n2.5,4,1\n", "line 1 is text"),
         ("0.5,1,2\n2.5,,1\n", "line 2, column 2 is an empty cell"),
         (",1.5,2\n2.5,3,1\n", "line 1, column 1 is an empty cell"),

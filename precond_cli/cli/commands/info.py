@@ -12,7 +12,7 @@ EXAMPLE = "precond info dump.pt"
 
 
 def info(
-    inputs: Annotated[list[str], argument("INPUT...", "FILE, FILE:NAME, a folder, or -.")],
+    inputs: Annotated[list[str], argument("INPUT", "FILE, FILE:NAME, a folder, or -.")],
     sort: Annotated[str | None, shared.sort_by("name")] = None,
     top: shared.Top = None,
     as_csv: shared.Csv = False,

@@ -17,7 +17,7 @@ def precondition(
     context: typer.Context,
     inputs: Annotated[
         list[str] | None,
-        argument("INPUT...", "FILE, FILE:NAME (a name or a glob), ark:FILE, scp:FILE, or -."),
+        argument("INPUT", "FILE, FILE:NAME (a name or a glob), ark:FILE, scp:FILE, or -."),
     ] = None,
     alpha: shared.Alpha = None,
     lam: shared.Lambda = None,

@@ -15,7 +15,7 @@ EXAMPLE = "precond sweep R.npy --alpha 0.001,0.1,4 --plot sweep.png"
 def sweep(
     context: typer.Context,
     inputs: Annotated[
-        list[str], argument("INPUT...", "FILE, FILE:NAME (a name or a glob), a folder, or -.")
+        list[str], argument("INPUT", "FILE, FILE:NAME (a name or a glob), a folder, or -.")
     ],
     alpha: Annotated[
         str, option("--alpha", group=METHOD, metavar="A,B,...", help="The values of α to try.")

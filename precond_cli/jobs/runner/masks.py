@@ -1,7 +1,7 @@
 """What comes with the rows of a run: a mask, and labels."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -48,8 +48,8 @@ class Mask:
         """Where it fits some of a file's arrays, the fault is the others'."""
         misfits = _misfits(self._real.shape, arrays)
         if misfits and len(misfits) < len(arrays):
-            flags = (f"--exclude {shlex.quote(str(each.name).strip('/'))}" for each in misfits)
-            how = " ".join(flags) if len(misfits) <= _MOST_FLAGS else "--exclude GLOB"
+            flags = [f"--exclude {shlex.quote(each)}" for each in _patterns_for(misfits, arrays)]
+            how = " ".join(flags) if len(flags) <= _MOST_FLAGS else "--exclude GLOB"
             raise InputError(
                 f"the mask has shape {self._real.shape}, which fits {len(arrays) - len(misfits):,} "
                 f"of {len(arrays):,} arrays, but not the rows of {_with_rows(misfits)}",
@@ -81,6 +81,17 @@ class Labels:
 
 def _misfits(shape: tuple[int, ...], arrays: Sequence[Batching]) -> list[Batching]:
     return [array for array in arrays if not fits_rows(shape, array.row_shape)]
+
+
+def _patterns_for(misfits: Sequence[Batching], arrays: Sequence[Batching]) -> Iterable[str]:
+    """LAYER.* where that spares all others, since it then takes the layer's partner too."""
+    names = [str(array.name).strip("/") for array in misfits]
+    others = {str(array.name).strip("/") for array in arrays} - set(names)
+    stems = {name[: end + 1] for name in others for end, mark in enumerate(name) if mark == "."}
+    layers = {name: name[: name.rfind(".") + 1] for name in names}
+    return dict.fromkeys(
+        f"{layer}*" if layer and layer not in stems else name for name, layer in layers.items()
+    )
 
 
 def _with_rows(arrays: Sequence[Batching]) -> str:
