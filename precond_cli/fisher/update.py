@@ -23,7 +23,7 @@ from precond_cli.fisher.refine import directions, norms
 from precond_cli.fisher.solve import is_routine
 from precond_cli.fisher.stack import Panel, Stack
 
-RowsOf = Callable[[slice], tuple[Callable[[], Array], Array, Weights]]  # These rows of R, and of P.
+RowsOf = Callable[[slice], tuple[Array, Array, Weights]]  # These rows of R as stored, and of P.
 # Each type, with its range of traces and the most that it may magnify roundings.
 _TRIES = (np.float32, SINGLE_RANGE, 12), (np.float64, ROUTINE_RANGE, np.inf)
 _MOST_ROWS_IN_SINGLE = 1 << 14
@@ -74,10 +74,8 @@ def layer_update(
         found = at_once(backend, X.whole.stored, G.whole.stored, method)
     if found:
         found = Summed(found.product, *map(np.atleast_1d, found[1:]))
-        squares, plain = (
-            np.stack([np.vecdot(R.whole.X, R.whole.X) for R in (X, G)]),
-            G.whole.X.mT @ X.whole.X,
-        )
+        x, g = X.whole.X, G.whole.X
+        squares, plain = np.stack([np.vecdot(x, x), np.vecdot(g, g)]), _plain(backend, x, g)
     else:
         found, squares, plain = with_checks(X, G, method, with_plain=True)
     factor, delta = found.factor(backend, lr, max_change), found.product
@@ -133,7 +131,7 @@ def with_checks(
         squares[0, :, rows], squares[1, :, rows] = of_A.rr, of_B.rr
         by_row = norms(A) * norms(B), of_A.squares_of_U(), of_B.squares_of_U()
         totals = [values.sum(axis=1, keepdims=True) for values in by_row]
-        plain = [backend.matmul(g().mT, x())] if with_plain else []
+        plain = [_plain(backend, x, g)] if with_plain else []
         return [backend.matmul(B.mT, A), *totals, *plain]
 
     terms = (G if X.is_whole else X).map_rows(sums)
@@ -157,6 +155,10 @@ def require_fit(backend: Backend, update: LayerUpdate, dtype: np.dtype[Any]) -> 
         raise NumericalError(f"the update is outside the range of {dtype}", hint=hint)
 
 
+def _plain(backend: Backend, X: Array, G: Array) -> Array:
+    return backend.matmul(backend.convert(G, np.float64).mT, backend.convert(X, np.float64))
+
+
 def _prepared(R: Stack, method: Method) -> Solution:
     with error_context(R.label):
         return prepare(R, method, scale_later=True)
@@ -166,12 +168,12 @@ def _rows_of(solution: Solution) -> RowsOf:
     R = solution.S.R
     if R.is_whole:
         P, weights = solution.panel_of_P(R.whole, np.float64)
-        return lambda rows: (lambda: R.whole.X[:, rows], P[:, rows], weights.of(rows))
+        return lambda rows: (R.whole.stored[:, rows], P[:, rows], weights.of(rows))
 
-    def from_panel(rows: slice) -> tuple[Callable[[], Array], Array, Weights]:
+    def from_panel(rows: slice) -> tuple[Array, Array, Weights]:
         panel = Panel(R, rows, slice(0, R.shape[2]))
         with error_context(R.label):
-            return lambda: panel.X, *solution.panel_of_P(panel, np.float64)
+            return panel.X, *solution.panel_of_P(panel, np.float64)
 
     return from_panel
 

@@ -194,9 +194,7 @@ class _Table:
                     return _decimal_comma(f"line {number}", line.split()[0])
                 if not _NUMBER.fullmatch(cells[i]):
                     cause = f"{place} is not a number: {cells[i][:40]!r}"
-                    return InputError(
-                        cause, hint="remove a column that is no data" * (not row) or None
-                    )
+                    return InputError(cause, hint=None if row else _NO_DATA)
         return InputError("this is not a table of numbers")
 
 

@@ -52,6 +52,7 @@ class Layer:
         """On first use, and whenever the model has moved or changed its type."""
         weight = self._weight
         if not self.hooks[1:]:  # Not sooner, since a frozen weight takes no hook.
+            self.hooks.append(weight.register_hook(self._begin_pass))
             self.hooks.append(weight.register_post_accumulate_grad_hook(self._accept))
         if not (weight.is_cpu or weight.is_cuda):
             raise InputError(f"it is on {weight.device}, not the CPU or CUDA", where=self._name)
@@ -74,17 +75,23 @@ class Layer:
     def _array(self, tensor: Tensor) -> Array:
         return tensor.numpy() if self._backend.is_host else self._backend.to_device(tensor)
 
-    def _hear(self, x: Tensor, gradient: Tensor) -> None:
-        if not (weight := self._weight).requires_grad:
-            return
-        if self._home != (weight.device, weight.dtype):
-            self._settle()
-        # A pass of torch.autograd.grad leaves `.grad` alone, so its rows are never accepted.
+    def _begin_pass(self, gradient: Tensor | None = None) -> None:
+        """Before a backward pass adds to `.grad`, whether or not it goes through the layer.
+
+        One of torch.autograd.grad adds nothing, so its rows are never accepted.
+        """
         if (current := torch._C._current_graph_task_id()) != self._pass:
             self._pass, self._heard = current, []
             self._follow_changes()
             if not self.rows:
                 self._has_bias = self._bias is not None and self._bias.requires_grad
+
+    def _hear(self, x: Tensor, gradient: Tensor) -> None:
+        if not (weight := self._weight).requires_grad:
+            return
+        if self._home != (weight.device, weight.dtype):
+            self._settle()
+        self._begin_pass()
         X, G = self._plain(x), self._plain(gradient)
         if not self._is_matrix:
             X, G = as_rows(self._module, X, G)
@@ -95,9 +102,7 @@ class Layer:
         self._heard.append((X, G))
 
     def _accept(self, weight: Tensor) -> None:
-        if torch._C._current_graph_task_id() == self._pass:
-            self.rows += self._heard
-        self._heard = []
+        self.rows, self._heard = self.rows + self._heard, []
         self._last = self._along() if self.rows else None
 
     def _along(self) -> Tensor:

@@ -30,7 +30,9 @@ class PreconditionedSGD(torch.optim.Optimizer):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError("PreconditionedSGD takes the model itself, not its parameters")
-        _require_one_process(model)
+        _require_one_process()
+        if any(isinstance(module, nn.DataParallel) for module in model.modules()):
+            raise InputError("PreconditionedSGD cannot follow the replicas of DataParallel")
         require_positive("alpha", alpha)
         require_positive("max_change", None if max_change == math.inf else max_change)
         settings: dict[str, Any] = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
@@ -92,15 +94,10 @@ class PreconditionedSGD(torch.optim.Optimizer):
         p.add_(direction, alpha=-multiple * float(group["lr"]))
 
 
-def _require_one_process(model: nn.Module | None = None) -> None:
+def _require_one_process() -> None:
     shared = torch.distributed
-    is_one_of_many = (
-        shared.is_available() and shared.is_initialized() and shared.get_world_size() > 1
-    )
-    if is_one_of_many or (
-        model is not None and any(isinstance(m, nn.DataParallel) for m in model.modules())
-    ):
-        raise InputError("PreconditionedSGD needs all of a batch's rows in one process and model")
+    if shared.is_available() and shared.is_initialized() and shared.get_world_size() > 1:
+        raise InputError("PreconditionedSGD needs all of a batch's rows in one process")
 
 
 def _remove(hooks: list[list[Any]]) -> None:

@@ -119,10 +119,9 @@ def record(
             groups = getattr(layer, "groups", 1)
             names = [f"{name}.group{k}" for k in range(groups)] if groups > 1 else [name]
             without_bias += [f"{each}.input" for each in names if not _has_bias(layer)]
-            for kind, uses in zip(
-                ("input", "grad"), zip(*heard.pop(name), strict=True), strict=False
-            ):
-                for each, part in zip(names, _joined(uses).chunk(groups, dim=-1), strict=True):
+            for side, kind in enumerate(("input", "grad") if heard[name] else ()):
+                parts = _joined([use[side] for use in heard[name]]).chunk(groups, dim=-1)
+                for each, part in zip(names, parts, strict=True):
                     put(f"{each}.{kind}", part)
         for name, values in extras.items():
             put(name, values)
@@ -134,7 +133,7 @@ def _has_bias(layer: Any) -> bool:
     return layer.bias is not None and (layer.bias.requires_grad or not layer.weight.requires_grad)
 
 
-def _joined(uses: tuple[Tensor, ...]) -> Tensor:
+def _joined(uses: list[Tensor]) -> Tensor:
     """Along the batch, or as plain rows if their other axes differ."""
     if uses[0].ndim > 1 and len({use.shape[1:] for use in uses}) == 1:
         return torch.cat(uses)

@@ -223,7 +223,14 @@ def test_a_penalty_gets_plain_sgd():
     def penalised(model, x, optimizer):
         (loss_of(model, x) + 1e-4 * sum(p.square().sum() for p in model.parameters())).backward()
 
-    assert error(step_of(penalised), step_of(plainly, weight_decay=2e-4)) < 1e-9
+    def apart(model, x, optimizer):
+        loss_of(model, x + 1).backward()
+        model.zero_grad()
+        (1e-4 * sum(p.square().sum() for p in model.parameters())).backward()
+        loss_of(model, x).backward()
+
+    for loop in (penalised, apart):
+        assert error(step_of(loop), step_of(plainly, weight_decay=2e-4)) < 1e-9
 
 
 def test_autocast_and_bfloat16():
