@@ -155,7 +155,7 @@ class Layer:
         X, G = map(self._array, sides)
         if self._groups == 1:
             return X[None], G[None]
-        X, G = (R.reshape(-1, self._groups, R.shape[1]).swapaxes(0, 1) for R in (X, G))
+        X, G = (R.reshape(-1, self._groups, R.shape[1]).transpose(1, 0, 2) for R in (X, G))
         return X, G
 
     def _explains(self, X: Array, G: Array, bias: Any) -> bool:
@@ -191,7 +191,7 @@ class Layer:
 
 def _agree(a: Array, b: Array, tolerance: float) -> bool:
     gap = a - b
-    return float(gap.dot(gap)) <= tolerance**2 * float(a.dot(a))
+    return float(gap @ gap) <= tolerance**2 * float(a @ a)
 
 
 @lru_cache

@@ -12,7 +12,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from precond_cli import InputError
+from precond_cli.backends.choice import open_gpu
 from precond_cli.torch import PreconditionedSGD, record
+from precond_cli.torch import layer as layer_module
 from tests.formats.forms import read_all
 from tests.truth import leave_one_out
 
@@ -297,3 +299,18 @@ def test_refusals_change_nothing(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
     with pytest.raises(InputError, match="one process"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("kind", ["dense", "grouped", "conv3d"])
+def test_the_gpus_path_against_the_stand_in(stand_in, monkeypatch, kind):
+    """Host tensors take the place of DLPack's, so this checks only how CuPy is driven."""
+
+    def penalised(model, x, optimizer):
+        (loss_of(model, x) + sum(p.square().sum() for p in model.parameters()) / 100).backward()
+
+    expected, gpu = [step_of(loop, kind) for loop in (plainly, penalised)], open_gpu(0)
+    monkeypatch.setattr(layer_module, "cpu_for", lambda saving: gpu)
+    monkeypatch.setattr(layer_module.Layer, "_array", lambda _, t: gpu.to_device(t.numpy()))
+    monkeypatch.setattr(layer_module, "from_dlpack", lambda a: torch.tensor(gpu.to_host(a)))
+    for loop, step in zip((plainly, penalised), expected, strict=True):
+        assert error(step_of(loop, kind), step) < 1e-9

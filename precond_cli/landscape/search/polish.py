@@ -19,6 +19,7 @@ from precond_cli.landscape.arithmetic.precise import (
     largest,
 )
 from precond_cli.landscape.budget import Budget
+from precond_cli.landscape.exact import coordinate
 from precond_cli.landscape.losses.loss import Equations
 
 # The bits of a root that are trusted: half if it is simple, else enough for multiplicity 14.
@@ -61,7 +62,7 @@ class Polisher:
         x, stride, record, stalled = start, 0.0, math.inf, 0
         for _ in range(_MAX_ITERATIONS):
             guesses = [
-                None if i in frozen else simple_fraction(v, 30 * stride) for i, v in enumerate(x)
+                None if i in frozen else _simple_number(v, 30 * stride) for i, v in enumerate(x)
             ]
             rounded = [v if guess is None else guess for v, guess in zip(x, guesses, strict=True)]
             if any(guess is not None for guess in guesses) and self.is_root(rounded):
@@ -185,6 +186,14 @@ def _distance(x: Vector, y: Vector) -> float:
 
 def _length(vector: Vector) -> float:
     return float(abs(floats(vector)).max())
+
+
+def _simple_number(value: Precise, tolerance: float) -> Precise | None:
+    """A multiple root of waves, where Newton is slow, is mostly at a twelfth of π."""
+    twelfths = float(value) * 12 / math.pi
+    if 0.5 < abs(twelfths) < 1e6 and abs(twelfths - round(twelfths)) < min(tolerance, 1e-4):
+        return coordinate(f"{round(twelfths)}*pi/12")
+    return simple_fraction(value, tolerance)
 
 
 def simple_fraction(value: Precise, tolerance: float) -> Precise | None:
