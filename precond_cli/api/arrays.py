@@ -1,7 +1,7 @@
 """From callers' arrays and tensors to a back end's, and back."""
 
 import sys
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,6 @@ from precond_cli.backends.choice import open_gpu
 from precond_cli.backends.cpu import CPU
 from precond_cli.errors import InputError, error_context
 from precond_cli.fisher.masks import flags_for_rows, real_flags
-
-if TYPE_CHECKING:
-    pass
-
-T = TypeVar("T")
 
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
 
@@ -60,7 +55,7 @@ def stored_type(given: Any, adopted: Array) -> np.dtype[Any]:
 
 def like(given: Any, array: Array) -> Any:
     """A result, as a tensor on the device of `given` if that is one."""
-    if array is None or not (torch := _torch_of(given)):
+    if not (torch := _torch_of(given)):
         return array
     if isinstance(array, np.ndarray | np.generic):
         return torch.from_numpy(np.asarray(array)).to(given.device)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 from warnings import warn
 
 import numpy as np
@@ -15,11 +15,6 @@ from precond_cli.backends.threads import default_threads, free_threads, ordered_
 from precond_cli.errors import NoticeKind, PrecondWarning, spelled
 from precond_cli.fisher.diagnostics import Notices
 from precond_cli.fisher.stack import Stack, is_faster_in_panels, shortest_useful_panel
-
-if TYPE_CHECKING:
-    pass
-
-T = TypeVar("T")
 
 GPU_BLOCK_BYTES = 2 << 30
 CALLS_OF_A_LOOP = 100

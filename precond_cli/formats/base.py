@@ -30,6 +30,10 @@ def stem_of(path: str) -> str:
     return "stdin" if path == "-" else os.path.splitext(name)[0]
 
 
+def label_of(path: str, name: str | None) -> str:
+    return path if name is None else f"{path}:{name}"
+
+
 def is_same_file(*paths: str) -> bool:
     return all(map(os.path.isfile, paths)) and os.path.samefile(*paths)
 
@@ -54,7 +58,7 @@ class StoredArray(ABC):
 
     @property
     def label(self) -> str:
-        return self.path if self.name is None else f"{self.path}:{self.name}"
+        return label_of(self.path, self.name)
 
     @property
     def holds_integers(self) -> bool:

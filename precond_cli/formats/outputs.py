@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from precond_cli.errors import InputError, error_context
-from precond_cli.formats.addresses import refuse_command, specifier_of
+from precond_cli.formats.addresses import Address, refuse_command, specifier_of
 from precond_cli.formats.base import Output, Writer
 from precond_cli.formats.registry import OUTPUT_FORMATS, module
 from precond_cli.formats.storage.atomic import Drafts
@@ -32,12 +32,10 @@ def targets_of(text: str, requested: str | None) -> list[Target]:
     """A file, or what one of Kaldi's specifiers names."""
     if not (specifier := specifier_of(text)):
         return [Target(text, output_format(text, requested))]
-    words, path = specifier.rstrip(":").split(","), text.removeprefix(specifier)
-    kinds, format = (
-        [word for word in words if word in ("ark", "scp")],
-        "ark,t" if "t" in words else "ark",
-    )
-    paths = path.split(",", 1) if "scp" in kinds else [path]
+    address = Address(text.removeprefix(specifier), specifier=specifier)
+    kinds = [word for word in address.words if word in ("ark", "scp")]
+    format = "ark,t" if "t" in address.words else "ark"
+    paths = address.path.split(",", 1) if "scp" in kinds else [address.path]
     if kinds not in (["ark"], ["ark", "scp"]) or len(paths) != len(kinds) or not all(paths):
         raise InputError(
             "Kaldi's outputs are ark:FILE, ark,t:FILE and ark,scp:ARCHIVE,SCRIPT", where=text

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from precond_cli.errors import InputError, Notice, NoticeKind, Notify, PrecondError, error_context
 from precond_cli.formats.addresses import Address
-from precond_cli.formats.base import UNNAMED, Contents, Entry, StoredArray, UnusableArray
+from precond_cli.formats.base import UNNAMED, Contents, Entry, StoredArray, UnusableArray, label_of
 
 _MOST_NAMES_SHOWN = 12
 _WILDCARD = re.compile(r"[*?[]")
 _NAME_IT = "name it as FILE:NAME to read it as numbers"
+Judged = tuple[Entry, StoredArray | PrecondError]
 Skipped = list[tuple[str | None, UnusableArray]]
 
 
@@ -44,9 +45,8 @@ class Selection:
             try:
                 for entry, found in self.judged():
                     if isinstance(found, StoredArray):
-                        if (
-                            found.fault and found.shape[1:]
-                        ):  # Vectors beside the data may go unread.
+                        # Vectors beside the data may go unread.
+                        if found.fault and found.shape[1:]:
                             found.fault.place_at(found.label)
                             raise found.fault
                         found_any = True
@@ -62,37 +62,45 @@ class Selection:
         if skipped:
             notify(Notice(NoticeKind.SKIPPED, f"{self.path}: skipped {_with_reasons(skipped)}"))
 
-    def judged(self) -> Iterator[tuple[Entry, StoredArray | PrecondError]]:
+    def judged(self) -> Iterator[Judged]:
         """Each chosen entry's array, or why it is skipped or refused."""
+        is_bare = not (self._pattern or self.contents.is_sequence)
+        loaded = self._loaded()
+        return self._sparing_integers(loaded) if is_bare and self._wanted.min_dims >= 2 else loaded
+
+    def _loaded(self) -> Iterator[Judged]:
         wanted = self._wanted
-        spares_integers = wanted.min_dims >= 2 and not (self._pattern or self.contents.is_sequence)
-        waiting: list[tuple[Entry, StoredArray]] = []  # Until a float is met, or none.
-        has_floats = False
         for entry in self.chosen():
-            if entry.name in wanted.in_other_use or any(
-                matches(entry.name, p) for p in wanted.excluded
-            ):
+            is_excluded = any(matches(entry.name, pattern) for pattern in wanted.excluded)
+            if is_excluded or entry.name in wanted.in_other_use:
                 self._passed_over.append(entry.name)
                 continue
             try:
                 array = self._load(entry)
             except PrecondError as error:
                 yield entry, error
+            else:
+                yield entry, array
+
+    def _sparing_integers(self, loaded: Iterator[Judged]) -> Iterator[Judged]:
+        waiting: list[tuple[Entry, StoredArray]] = []  # Until a float is met, or none.
+        has_floats = False
+        for entry, found in loaded:
+            if not isinstance(found, StoredArray):
+                yield entry, found
                 continue
-            has_floats |= not array.holds_integers
-            waiting.append((entry, array))
-            if has_floats or not spares_integers:
-                for each, array in waiting:
-                    is_spared = (
-                        spares_integers and array.holds_integers and not wanted.integers(array)
-                    )
-                    reason = is_spared and UnusableArray("integers beside floats", hint=_NAME_IT)
-                    yield (
-                        each,
-                        reason.described(array.shape, array.stored_type) if reason else array,
-                    )
+            has_floats |= not found.holds_integers
+            waiting.append((entry, found))
+            if has_floats:
+                yield from ((each, self._beside_floats(array)) for each, array in waiting)
                 waiting.clear()
         yield from waiting
+
+    def _beside_floats(self, array: StoredArray) -> StoredArray | UnusableArray:
+        if not array.holds_integers or self._wanted.integers(array):
+            return array
+        reason = UnusableArray("integers beside floats", hint=_NAME_IT)
+        return reason.described(array.shape, array.stored_type)
 
     def chosen(self) -> Iterable[Entry]:
         contents = self.contents
@@ -126,7 +134,7 @@ class Selection:
         return False
 
     def _load(self, entry: Entry) -> StoredArray:
-        with error_context(self.path if entry.name is None else f"{self.path}:{entry.name}"):
+        with error_context(label_of(self.path, entry.name)):
             array = entry.load()
             if reason := self._why_unusable(entry, array):
                 raise reason.described(array.shape, array.stored_type)

@@ -32,18 +32,14 @@ def survey(address: str) -> Iterator[Held]:
         with error_context(selection.path):
             for entry, found in selection.judged():
                 is_empty = False
-                shape, stored_type = (
-                    getattr(found, "shape", None),
-                    getattr(found, "stored_type", None),
-                )
-                skipped = found.kind if isinstance(found, UnusableArray) and not is_result else None
-                refused = (
-                    found.fault
-                    if isinstance(found, StoredArray)
-                    else None
-                    if isinstance(found, UnusableArray)
-                    else found
-                )
+                shape, stored_type, skipped, refused = None, None, None, None
+                if isinstance(found, StoredArray):
+                    shape, stored_type, refused = found.shape, found.stored_type, found.fault
+                elif isinstance(found, UnusableArray):
+                    shape, stored_type = found.shape, found.stored_type
+                    skipped = None if is_result else found.kind
+                else:
+                    refused = found
                 yield Held(
                     selection.path, entry.name, shape, stored_type, skipped, refused, settings
                 )

@@ -13,7 +13,7 @@ from precond_cli.fisher.diagnostics import notices_about
 from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.panels import WritePanel
 from precond_cli.fisher.update import LayerUpdate, layer_update, require_fit, with_zero_bias
-from precond_cli.formats.base import Scalar
+from precond_cli.formats.base import Scalar, StoredArray
 from precond_cli.formats.result_file import WITHOUT_BIAS
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
@@ -44,10 +44,7 @@ class Update(Operation[Figures]):
         assert partner is not None
         layers, is_alone = look_ahead(inputs.arrays(address), inputs.cleanup)
         for pair in inputs.partners(partner).pairs(address, layers):
-            without = str(pair.first.settings.get(WITHOUT_BIAS, "")).split("\n")
-            has_bias = self.has_bias and (pair.first.name or "/").lstrip("/") not in filter(
-                None, without
-            )
+            has_bias = self.has_bias and not _is_recorded_without_bias(pair.first)
             X = Batching.of(pair.first, replace(self.reading, append_ones=has_bias))
             G = Batching.of(pair.second, self.reading)
             if (X.index_shape, X.group_rows) != (G.index_shape, G.group_rows):
@@ -89,6 +86,11 @@ class Update(Operation[Figures]):
         limit = {"max_change": self.max_change} if self.max_change else {}
         limit |= {} if self.has_bias else {"no_bias": True}
         return {**to_record(self.method, self.reading), "lr": self.lr, **limit}
+
+
+def _is_recorded_without_bias(inputs: StoredArray) -> bool:
+    names = str(inputs.settings.get(WITHOUT_BIAS, "")).split("\n")
+    return (inputs.name or "").lstrip("/") in filter(None, names)
 
 
 def delta_shape(X: Batching, G: Batching) -> tuple[int, int]:

@@ -30,16 +30,10 @@ _ROUNDINGS = 32
 
 class Layer:
     def __init__(self, name: str, module: Any) -> None:
-        self._name, self._module, self._weight, self._bias = (
-            name,
-            module,
-            module.weight,
-            module.bias,
-        )
-        self._groups, self._inputs = (
-            getattr(module, "groups", 1),
-            math.prod(module.weight.shape[1:]),
-        )
+        self._name, self._module = name, module
+        self._weight, self._bias = module.weight, module.bias
+        self._groups = getattr(module, "groups", 1)
+        self._inputs = math.prod(module.weight.shape[1:])
         self._is_matrix = module.weight.ndim == 2
         self.hooks = [listen(module, self._hear)]
         self.rows: list[tuple[Tensor, Tensor]] = []  # Of X, with its ones, and of G.

@@ -110,7 +110,7 @@ class CompiledCpu(Cpu):
         if kernel is None or (flops > 2 * PART_FLOPS and free_threads() > 1):
             return None
         X, G = np.ascontiguousarray(X, stored), np.ascontiguousarray(G, stored)
-        product = np.empty((count, outputs + -outputs % ROWS, rows[0]), dtype)
+        product = np.empty((count, _whole(outputs, ROWS), rows[0]), dtype)
         figures = np.empty(count * layer.FIGURES + 6 * N + 2)
         figures[-2], figures[-1] = shifts
         addresses = map(_address, (product, figures, X, G))
@@ -190,12 +190,8 @@ def _layer_plan(
     if max(sides) > LARGEST_SIDE // 2 or size > LARGEST:
         return None, rows, 0, 0
     kernel = compiled(layer.layer_sums, dtype, _DOUBLE, stored, stored, dtype)
-    return (
-        kernel,
-        rows,
-        size,
-        N * (3 * (sides[0] * inputs + sides[1] * outputs) + 2 * inputs * outputs),
-    )
+    flops = N * (3 * (sides[0] * inputs + sides[1] * outputs) + 2 * inputs * outputs)
+    return kernel, rows, size, flops
 
 
 def _whole(length: int, step: int) -> int:

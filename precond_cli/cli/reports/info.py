@@ -26,9 +26,7 @@ def show_info(addresses: Iterable[str], out: Report, listing: Listing) -> ExitCo
             report.error(error)
             code = max(code, error.exit_code)
     if table.count:
-        out.line(
-            f"{table.only_path}: " * bool(table.only_path) + counted(table.count, "array"), "bold"
-        )
+        table.title(counted(table.count, "array"))
         table.finish()
     for path, settings in results.items():
         if RECORDED_BY in settings:

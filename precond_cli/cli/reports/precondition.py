@@ -132,12 +132,12 @@ class PreconditionReporter(Reporter[Summary]):
         return Line(batching.path, batching.name, cells, columns, totals.ranges.greatest)
 
     def summarise(self) -> None:
-        if self._latest and self.table.count == 1 and self.out.wants_text and not self.has_failures:
+        if self._latest and self.wants_card:
             self.out.line(self._latest.batching.label, style="bold")
             self.out.fields(list(_card(self._latest, self._method)))
         elif self.table.count:
             matrices = counted(self._matrices, "matrix", "matrices")
-            self.title(
+            self.table.title(
                 f"{counted(self.table.count, 'array')}, {matrices}, "
                 f"{describe.method(self._method)}, on {' and '.join(self._devices)}"
             )

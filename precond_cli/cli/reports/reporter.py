@@ -44,10 +44,10 @@ class Reporter(ABC, Generic[Figures]):
             run_job(job, self._tell)
         return self._finish()
 
-    def title(self, text: str) -> None:
-        """Above the table."""
-        path = self.table.only_path
-        self.out.line(f"{path}: {text}" if path else text, style="bold")
+    @property
+    def wants_card(self) -> bool:
+        """For a lone array, in place of the table."""
+        return self.table.count == 1 and self.out.wants_text and not self.has_failures
 
     @property
     def has_failures(self) -> bool:

@@ -35,7 +35,6 @@ class SweepReporter(Reporter[Swept]):
         super().__init__(out, listing)
         self.kept: list[Done[Swept]] = []  # For a plot.
         self._alphas, self._keeps_all, self._matrices = alphas, keeps_all, 0
-        self._is_arranged = listing != Listing()
         self._figure = listing.sort if listing.sort in _FIGURES else "beta"
         self._shown = np.unique(np.linspace(0, len(alphas) - 1, _MOST_COLUMNS).round().astype(int))
         self.table.headers = ["read as", *(f"α = {number(alphas[i])}" for i in self._shown)]
@@ -73,8 +72,12 @@ class SweepReporter(Reporter[Swept]):
 
     def summarise(self) -> None:
         tables, count = self._first_arrays, self.table.count
-        if count > TABLES_SHOWN or (self._is_arranged and count > 1) or not self.out.wants_text:
-            self.title(f"the greatest {_FIGURES[self._figure]} of each array")
+        if (
+            count > TABLES_SHOWN
+            or (self.table.is_arranged and count > 1)
+            or not self.out.wants_text
+        ):
+            self.table.title(f"the greatest {_FIGURES[self._figure]} of each array")
             self.table.finish()
             matrices = counted(self._matrices, "matrix", "matrices")
             tables = [(f"{counted(count, 'array')}, {matrices}", self._overall)]

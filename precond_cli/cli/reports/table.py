@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from precond_cli.cli.reports.report import Report, counted
 from precond_cli.errors import InputError
-from precond_cli.formats.base import UNNAMED
+from precond_cli.formats.base import UNNAMED, label_of
 
 LINES_ON_A_TERMINAL = 50
 _LINES_AT_ONCE = 10_000
@@ -41,7 +41,7 @@ class Table:
         self._out, self._sort, self._most = out, listing.sort, listing.top
         self._may_cut = out.is_on_terminal and out.wants_text and not listing.top
         self._worst = next(iter(keys), None)
-        self._is_arranged = listing != Listing()
+        self.is_arranged = listing != Listing()
         self._held: list[tuple[Line, list[Mapping[str, Any]]]] = []
         self._records: list[Mapping[str, Any]] = []
         self._paths: set[str] = set()  # Two are enough to know that there are several.
@@ -50,18 +50,22 @@ class Table:
     @property
     def wants_lines(self) -> bool:
         out = self._out
-        return out.wants_text or out.wants_csv or (out.wants_json and self._is_arranged)
+        return out.wants_text or out.wants_csv or (out.wants_json and self.is_arranged)
 
     @property
-    def only_path(self) -> str | None:
+    def _only_path(self) -> str | None:
         return next(iter(self._paths)) if len(self._paths) == 1 else None
+
+    def title(self, text: str) -> None:
+        path = self._only_path
+        self._out.line(f"{path}: {text}" if path else text, style="bold")
 
     def begin_array(self) -> None:
         self._records = []
 
     def records(self, objects: Iterable[Mapping[str, Any]]) -> None:
         """The JSON of the array that is under way, which goes where its line goes."""
-        if self._out.wants_json and self._is_arranged:
+        if self._out.wants_json and self.is_arranged:
             self._records += objects
         else:
             self._out.records(objects)
@@ -77,7 +81,7 @@ class Table:
         if self._most and len(self._held) > 2 * self._most:
             self._arrange()
         is_due = self._out.wants_csv or len(self._held) > _LINES_AT_ONCE
-        if is_due and not self._is_arranged:
+        if is_due and not self.is_arranged:
             self._print(by_name=False)
 
     def finish(self, total: Sequence[str] | None = None) -> None:
@@ -86,7 +90,7 @@ class Table:
         shown = len(self._held)
         is_many = self.count > min(self._most or math.inf, LINES_ON_A_TERMINAL)
         last = [[f"all {self.count:,}", *total]] if total and is_many else []
-        self._print(last, by_name=bool(self.only_path) and not self._has_begun)
+        self._print(last, by_name=bool(self._only_path) and not self._has_begun)
         if self._may_cut and self._most:
             which = f"worst by {self._sort}" if self._sort not in (None, "name") else "first"
             rest = f"--top {self.count} or --csv gives all"
@@ -110,7 +114,7 @@ class Table:
                 out.csv([line.path, line.name, *line.columns.values()])
             self._has_begun = True
             out.records(records)
-            label = line.path if line.name is None else f"{line.path}:{line.name}"
+            label = label_of(line.path, line.name)
             rows.append([(line.name or UNNAMED) if by_name else label, *line.cells])
         out.table(["array", *self.headers], [*rows, *last])
         self._held.clear()

@@ -62,10 +62,10 @@ class UpdateReporter(Reporter[Figures]):
         )
 
     def summarise(self) -> None:
-        if self._latest and self.table.count == 1 and self.out.wants_text and not self.has_failures:
+        if self._latest and self.wants_card:
             self._print_card(*self._latest)
         elif self.table.count:
-            self.title(
+            self.table.title(
                 f"{counted(self.table.count, 'layer')}, {describe.method(self._update.method)}"
             )
             self.table.finish(["", *map(self._overall.span, _FIGURES)])

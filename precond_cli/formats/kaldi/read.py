@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.errors import InputError, error_context
-from precond_cli.formats.base import Contents, Entry, StoredArray
+from precond_cli.formats.base import Contents, Entry, StoredArray, label_of
 from precond_cli.formats.result_file import name_text
 from precond_cli.formats.storage.arrays import Element, MemoryArray, RawArray, element_of
 from precond_cli.formats.storage.files import Readable, cut_short, read_bytes
@@ -64,7 +64,7 @@ def _entries(source: Source) -> Iterator[tuple[Entry, int]]:
             raise InputError(f"truncated or damaged: no key and matrix begin at {where}")
         key = name_text(start["key"]) if start["key"] else None
         offset = source.position + start.end("key") + 1
-        with error_context(f"{source.path}:{key}" if key else source.path):
+        with error_context(label_of(source.path, key)):
             load, end = _matrix(source, source.data, start)
             yield Entry(key, load), offset
             source.advance_to(end)

@@ -12,10 +12,10 @@ from precond_cli.errors import InputError
 from precond_cli.formats.base import UNNAMED, ArraySink
 from precond_cli.formats.kaldi.read import SIZE
 from precond_cli.formats.result_file import name_bytes
+from precond_cli.formats.storage.boxes import Shape
 from precond_cli.formats.storage.files import PIECE, Writable
 from precond_cli.formats.storage.records import Records, SequenceWriter
 
-Shape = tuple[int, ...]
 # Each value keeps all its bits. Cells of one width can be written in any order.
 _CELLS = {4: b"%16.8e", 8: b"%25.16e"}
 _ROW_END, _MATRIX_END = b"  \n", b" ]\n"

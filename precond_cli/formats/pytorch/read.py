@@ -170,15 +170,14 @@ def _unwrapped(call: Call) -> Call:
 
 def _spelled(key: Any) -> str:
     parts = key[:_MAX_AXES] if type(key) is tuple else [key]
-    words = (
-        part[:_MAX_NAME]
-        if type(part) is str
-        else str(part)
-        if part is None or (isinstance(part, int | float) and abs(part) < 1e30)
-        else "?"
-        for part in parts
-    )
-    return ",".join(words)[:_MAX_NAME]
+    return ",".join(map(_word, parts))[:_MAX_NAME]
+
+
+def _word(part: Any) -> str:
+    if type(part) is str:
+        return part[:_MAX_NAME]
+    is_plain = part is None or (isinstance(part, int | float) and abs(part) < 1e30)
+    return str(part) if is_plain else "?"
 
 
 def _damaged() -> InputError:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.errors import InputError
-from precond_cli.formats.base import StoredArray
+from precond_cli.formats.base import StoredArray, label_of
 from precond_cli.formats.result_file import RECORDED_BY
 
 
@@ -94,7 +94,7 @@ class Batching:
 
     @property
     def label(self) -> str:
-        return self.path if self.name is None else f"{self.path}:{self.name}"
+        return label_of(self.path, self.name)
 
     @cached_property
     def axis(self) -> int:
