@@ -7,7 +7,7 @@ import csv
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -137,11 +137,23 @@ class _Table:
         """A column of words is a fault only for those who read it as numbers."""
         array: StoredArray
         try:
-            array = MemoryArray.of(self._parse(range(index, index + 1))[:, 0], _DOUBLE)
+            if self._all_numbers is None:
+                values = self._parse(range(index, index + 1))[:, 0]
+            else:
+                values = self._all_numbers[:, index - self._has_index]
+            array = MemoryArray.of(values, _DOUBLE)
         except InputError as fault:
             array = UnreadableArray((len(self._lines),), _DOUBLE, fault)
         array.read_text = lambda: [self._cell(line, index) for line in self._lines]
         return array
+
+    @cached_property
+    def _all_numbers(self) -> NDArray[Any] | None:
+        """One pass serves every column, unless some hold words."""
+        try:
+            return self._parse(range(self._has_index, self._width))
+        except InputError:
+            return None
 
     def _cell(self, line: str, index: int) -> str:
         if len(cells := self._cells(line)) != self._width:

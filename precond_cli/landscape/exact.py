@@ -4,20 +4,18 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from precond_cli.errors import InputError
+from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.arithmetic.precise import Precise, Undefined, Vector, compute
 from precond_cli.landscape.formula.graph import Program
 from precond_cli.landscape.formula.parser import parse
 
 _CLOSE = 2e-14
 _LARGEST = 10**9
-_MIDDLES = sorted({Fraction(p, q) for q in (*range(1, 11), 12) for p in range(-12 * q, 12 * q)})
-_MIDDLE_FLOATS = np.array(_MIDDLES, dtype=float)
-_MIDDLE_SCALES = np.array([middle.denominator**2 * 36 for middle in _MIDDLES])
 
 
 @lru_cache(maxsize=4096)
@@ -77,11 +75,20 @@ def _forms(value: float) -> Iterator[str]:
     if size < 10 and (ratio := _fraction(math.exp(size), 30)):
         yield f"{sign}ln({ratio})"
     # The roots of a quadratic: a fraction, and a square root to either side.
-    squares = (value - _MIDDLE_FLOATS) ** 2 * _MIDDLE_SCALES
+    middles, places, scales = _middles()
+    squares = (value - places) ** 2 * scales
     for i in np.flatnonzero(abs(squares - squares.round()) < 10 * _CLOSE * squares):
         if squares[i] < 1e7:
-            root = _root(Fraction(round(squares[i]), int(_MIDDLE_SCALES[i])))
-            yield f"{_MIDDLES[i]} {'+' if value > _MIDDLES[i] else '-'} {root}"
+            root = _root(Fraction(round(squares[i]), int(scales[i])))
+            yield f"{middles[i]} {'+' if value > middles[i] else '-'} {root}"
+
+
+@cache
+def _middles() -> tuple[list[Fraction], Array, Array]:
+    """Also as floats, and with the factors that would make their squared distances whole."""
+    middles = sorted({Fraction(p, q) for q in (*range(1, 11), 12) for p in range(-12 * q, 12 * q)})
+    scales = np.array([middle.denominator**2 * 36 for middle in middles])
+    return middles, np.array(middles, dtype=float), scales
 
 
 def _fraction(value: float, most: int) -> Fraction | None:

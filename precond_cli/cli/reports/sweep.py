@@ -64,7 +64,7 @@ class SweepReporter(Reporter[Swept]):
         cells = [describe.size(batching), *map(number, greatest[self._figure][self._shown])]
         columns = {
             f"{name}@{alpha!r}": describe.finite(value)
-            for name, values in greatest.items()
+            for name, values in (greatest.items() if self.out.wants_csv else ())
             for alpha, value in zip(self._alphas, values, strict=True)
         }
         keys = {name: values.max() for name, values in greatest.items()}

@@ -47,15 +47,7 @@ class VerifyReporter(Reporter[list[Finding]]):
         for name, text in _terms(done.batching, done.figures[0]) if done.figures else ():
             if self._terms.setdefault(name, text) != text:
                 self._terms[name] = None
-        if done.first == 0:
-            self._in_array, self._worst_in_array = Counter(), None
         for finding in done.figures:
-            self._in_array.update(
-                rows=finding.checked_rows,
-                failed_rows=len(finding.failed_rows),
-                faults=len(finding.faults),
-            )
-            self._worst_in_array = max(self._worst_in_array or finding, finding, key=_severity)
             self._all["matrices"] += 1
             self._all["rows"] += finding.checked_rows
             if not self._worst or _severity(finding) > _severity(self._worst[1]):
@@ -64,7 +56,21 @@ class VerifyReporter(Reporter[list[Finding]]):
                 self._failed.update(matrices=1, rows=len(finding.failed_rows))
                 if self._failed["matrices"] <= FAILURES_SHOWN:
                     _print_card(done.batching, finding, self.out)
-        if done.is_last and self._worst_in_array and self.table.wants_lines:
+        if self.table.wants_lines:
+            self._add_to_line(done)
+
+    def _add_to_line(self, done: Done[list[Finding]]) -> None:
+        if done.first == 0:
+            self._in_array, self._worst_in_array = Counter(), None
+        findings = done.figures
+        self._in_array.update(
+            rows=sum(finding.checked_rows for finding in findings),
+            failed_rows=sum(len(finding.failed_rows) for finding in findings),
+            faults=sum(len(finding.faults) for finding in findings),
+        )
+        rivals = filter(None, [self._worst_in_array, *findings])
+        self._worst_in_array = max(rivals, key=_severity, default=None)
+        if done.is_last and self._worst_in_array:
             self.table.add(_line(done.batching, self._worst_in_array, self._in_array))
 
     def summarise(self) -> ExitCode:
