@@ -16,7 +16,7 @@ MANY = "Many files"
 
 def option(*names: str, group: str, help: str, metavar: str = "", **more: Any) -> Any:
     """A flag has no metavar, where Typer would show its type."""
-    if "|" in metavar:
+    if "|" in metavar and metavar.islower():  # Choices, not placeholders such as FILE|FRACTION.
         more["autocompletion"] = lambda: metavar.partition("[")[0].split("|")
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=group, **more)
 

@@ -240,6 +240,7 @@ def test_shell_completion(precond):
     assert completions("precond pre") == ["precondition"]
     assert completions("precond verify --ke") == ["--keep-going"]
     assert completions("precond verify --sort e") == ["error"]
+    assert completions("precond descend --held-out F") == []
     script = precond.shell("precond --show-completion; true").stdout
     assert "complete -o default" in script
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
