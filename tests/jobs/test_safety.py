@@ -97,3 +97,19 @@ def test_both_outputs_are_complete_before_either_is_renamed(precond):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
     )
     assert [Path(name).read_bytes() for name in ("P.npz", "d.h5")] == [b"old", b"old"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["precondition", "R.npy"], ["descend", "x^2", "--steps", "3"]],
+    ids=lambda command: command[0],
+)
+def test_no_output_appears_if_the_plot_fails(precond, command):
+    np.save("R.npy", X)
+    Path("old.npz").write_text("old")
+    Path(".a.png.partial").write_text("a file, where the picture's draft needs a folder")
+    done = precond(*command, "-o", "old.npz", "--plot", "a.png", "-f", code=2)
+    assert "a.png: " in done.stderr
+    assert "Wrote" not in done.stdout
+    assert Path("old.npz").read_text() == "old"
+    assert sorted(os.listdir()) == [".a.png.partial", "R.npy", "old.npz"]

@@ -1,14 +1,17 @@
 """`precond precondition`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import MANY, METHOD, OUTPUT, REPORT, argument, option
 from precond_cli.cli.plots.figures import check_plot
-from precond_cli.cli.reports.report import Report, warn, wrote
+from precond_cli.cli.reports.report import Report
 from precond_cli.errors import InputError
+
+if TYPE_CHECKING:
+    from precond_cli.formats.storage.atomic import Drafts
 
 EXAMPLE = "precond precondition R.npy --alpha 4 --rescale -o result.h5"
 
@@ -99,6 +102,7 @@ def precondition(
 ) -> None:
     """Precondition each row of R by the other rows. Without an output, only report."""
     from precond_cli.cli.reports.precondition import PreconditionReporter
+    from precond_cli.cli.reports.reporter import Plot
     from precond_cli.cli.reports.table import Listing
     from precond_cli.fisher.method import Method
     from precond_cli.jobs.precondition import Precondition
@@ -131,12 +135,11 @@ def precondition(
     job = Job(operation, tasks, resources, read, out_dir, skip_existing, scheduler)
     out = Report(as_json=as_json, as_csv=as_csv, quiet=quiet, to_stderr=job.writes_to_stdout)
     reporter = PreconditionReporter(out, Listing(sort, top), operation)
-    code = reporter.run(job, keep_going=keep_going)
-    if plot and reporter.drawn:
+
+    def draw(path: str, drafts: "Drafts") -> None:
         from precond_cli.cli.plots.precondition import draw_arrays
 
-        draw_arrays(reporter.drawn, reporter.finished, method, plot, force=force)
-        out.line(wrote([plot]), style="green")
-    elif plot:
-        warn("no array was computed, so there is nothing to plot")
-    raise typer.Exit(code)
+        draw_arrays(reporter.drawn, reporter.finished, method, path, drafts)
+
+    picture = Plot(plot, force, draw) if plot else None
+    raise typer.Exit(reporter.run(job, keep_going=keep_going, plot=picture))

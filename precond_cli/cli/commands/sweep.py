@@ -1,13 +1,16 @@
 """`precond sweep`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import METHOD, argument, option
-from precond_cli.cli.reports.report import Report, wrote
+from precond_cli.cli.reports.report import Report
 from precond_cli.errors import InputError
+
+if TYPE_CHECKING:
+    from precond_cli.formats.storage.atomic import Drafts
 
 EXAMPLE = "precond sweep R.npy --alpha 0.001,0.1,4 --plot sweep.png"
 
@@ -43,6 +46,7 @@ def sweep(
 ) -> None:
     """Show what each α does to λ, the conditioning, β and the direction of P."""
     from precond_cli.cli.plots.figures import check_plot
+    from precond_cli.cli.reports.reporter import Plot
     from precond_cli.cli.reports.sweep import SweepReporter
     from precond_cli.cli.reports.table import Listing
     from precond_cli.formats.addresses import files_of
@@ -57,13 +61,14 @@ def sweep(
     job = Job(Sweep(alphas, reading), tasks, shared.resources(device, threads, max_memory))
     out = Report(as_json=as_json, as_csv=as_csv, quiet=quiet)
     reporter = SweepReporter(out, Listing(sort, top), alphas, keeps_all=bool(plot))
-    code = reporter.run(job, keep_going=keep_going)
-    if plot and reporter.kept:
+
+    def draw(path: str, drafts: "Drafts") -> None:
         from precond_cli.cli.plots.sweep import draw_sweep
 
-        draw_sweep(reporter.kept, alphas, plot, force=force)
-        out.line(wrote([plot]), style="green")
-    raise typer.Exit(code)
+        draw_sweep(reporter.kept, alphas, path, drafts)
+
+    picture = Plot(plot, force, draw) if plot else None
+    raise typer.Exit(reporter.run(job, keep_going=keep_going, plot=picture))
 
 
 def _parse_alphas(text: str) -> list[float]:

@@ -22,11 +22,11 @@ _LONGEST_NAME = 60
 
 
 def draw_arrays(
-    arrays: Sequence[Totals], count: int, method: Method, path: str, *, force: bool
+    arrays: Sequence[Totals], count: int, method: Method, path: str, drafts: Drafts
 ) -> None:
     """`arrays` are the worst of `count`."""
     size = (11, 4.2) if count == 1 else (11, 1.6 + 0.22 * max(len(arrays), 6))
-    with Drafts(force=force) as drafts, drawing(path, drafts, size) as figure:
+    with drawing(path, drafts, size) as figure:
         subject = (
             _draw_one(figure, arrays[0]) if count == 1 else _draw_layers(figure, arrays, count)
         )

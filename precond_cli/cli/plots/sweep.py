@@ -19,7 +19,7 @@ _PANELS = (
 
 
 def draw_sweep(
-    blocks: list[Done[Swept]], alphas: Sequence[float], path: str, *, force: bool
+    blocks: list[Done[Swept]], alphas: Sequence[float], path: str, drafts: Drafts
 ) -> None:
     """A line for the median matrix, and a band for the range."""
     order, rising = np.argsort(alphas), sorted(alphas)
@@ -28,7 +28,7 @@ def draw_sweep(
     title = printable(labels.pop()) if len(labels) == 1 else counted(len(labels), "array")
     if (matrices := len(figures[0])) > 1:
         title += f": the median and range of {matrices:,} matrices"
-    with Drafts(force=force) as drafts, drawing(path, drafts, size=(8, 6)) as figure:
+    with drawing(path, drafts, size=(8, 6)) as figure:
         figure.suptitle(title)
         grid = figure.subplots(2, 2).flat
         for axes, (name, scale), values in zip(grid, _PANELS, figures, strict=True):

@@ -3,16 +3,25 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from precond_cli.cli.reports import describe, report
 from precond_cli.cli.reports.report import Report, counted, in_flags
 from precond_cli.cli.reports.table import Listing, Table
 from precond_cli.errors import ExitCode, Notice, NoticeKind
+from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.jobs.runner.batch import Job, run_job
 from precond_cli.jobs.runner.operation import Done, Event, Figures, TaskResult
 
 NOTICES_OF_A_KIND = 3
+
+
+class Plot(NamedTuple):
+    """A picture of the whole job. It is one of the outputs: if it fails, -o does not appear."""
+
+    path: str
+    force: bool
+    draw: Callable[[str, Drafts], None]  # Given the path, once some array has been computed.
 
 
 class Reporter(ABC, Generic[Figures]):
@@ -22,6 +31,7 @@ class Reporter(ABC, Generic[Figures]):
     def __init__(self, out: Report, listing: Listing | None = None) -> None:
         self.out, self.table = out, Table(out, listing or Listing(), self.sort_keys)
         self.arrays = 0  # So far, with the one that is under way.
+        self._whole_arrays = 0
         self._results: Counter[str] = Counter()
         self._notices: Counter[NoticeKind] = Counter()
         self._said: set[Notice] = set()
@@ -38,11 +48,26 @@ class Reporter(ABC, Generic[Figures]):
     def summarise(self) -> ExitCode | None:
         """Print the summary. Gives an exit code if a check has failed."""
 
-    def run(self, job: Job, *, keep_going: bool = False) -> ExitCode:
+    def run(self, job: Job, *, keep_going: bool = False, plot: Plot | None = None) -> ExitCode:
         self.tasks, self._keep_going = len(job.tasks), keep_going
-        with report.progress(self.activity, quiet=self.out.is_quiet) as self._show_progress:
-            run_job(job, self._tell)
+        if plot is None:
+            self._run_tasks(job)
+        else:
+            with Drafts(force=plot.force) as drafts:
+                self._run_tasks(job, drafts)
+                self._draw(plot, drafts)
         return self._finish()
+
+    def _run_tasks(self, job: Job, part_of: Drafts | None = None) -> None:
+        with report.progress(self.activity, quiet=self.out.is_quiet) as self._show_progress:
+            run_job(job, self._tell, part_of)
+
+    def _draw(self, plot: Plot, drafts: Drafts) -> None:
+        if self._whole_arrays:
+            plot.draw(plot.path, drafts)
+            self._written.append(plot.path)
+        else:
+            report.warn("no array was computed, so there is nothing to plot")
 
     @property
     def wants_card(self) -> bool:
@@ -78,6 +103,8 @@ class Reporter(ABC, Generic[Figures]):
             self.arrays += 1
             self.table.begin_array()
         self.add(done)
+        if done.is_last:
+            self._whole_arrays += 1
         if self.tasks == 1 and done.batching.name is None:
             self._show_progress((done.first + done.count) / done.batching.count)
 

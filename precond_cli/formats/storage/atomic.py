@@ -79,11 +79,15 @@ class _NamedFile(io.FileIO):
 class Drafts:
     """A job's outputs. If its block ends cleanly they are all completed, and only then renamed.
 
-    With `may_be_retry`, an output that already holds the very same bytes is no obstacle.
+    With `may_be_retry`, an output that already holds the very same bytes is no obstacle. As
+    `part_of` a larger set, they are handed over to it, and appear when it does.
     """
 
-    def __init__(self, *, force: bool, may_be_retry: bool = False) -> None:
+    def __init__(
+        self, *, force: bool, may_be_retry: bool = False, part_of: "Drafts | None" = None
+    ) -> None:
         self._force, self._may_be_retry = force, may_be_retry
+        self._part_of = part_of
         self._drafts: list[Draft] = []
         self.cleanup = ExitStack()
         self.last_steps: list[Callable[[], None]] = []  # Between completing and renaming.
@@ -111,6 +115,11 @@ class Drafts:
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         with self.cleanup:
             if failure:
+                return
+            if whole := self._part_of:
+                whole._drafts += self._drafts
+                whole.last_steps += self.last_steps
+                whole.cleanup.enter_context(self.cleanup.pop_all())
                 return
             for draft in self._drafts:
                 with error_context(draft.disk.name):

@@ -12,7 +12,7 @@ from precond_cli.errors import InputError, PrecondError, error_context
 from precond_cli.formats.addresses import files_named
 from precond_cli.formats.inputs import files_behind
 from precond_cli.formats.outputs import CONTAINERS
-from precond_cli.formats.storage.atomic import remove_litter
+from precond_cli.formats.storage.atomic import Drafts, remove_litter
 from precond_cli.formats.storage.targets import InputFiles, check_target, is_stdout, is_stream
 from precond_cli.jobs.runner.engine import Engine, file_size
 from precond_cli.jobs.runner.masks import Mask
@@ -42,7 +42,11 @@ class Job(NamedTuple):
         return any(is_stdout(target.path) for task in self.tasks[:1] for target in task.targets)
 
 
-def run_job(job: Job, emit: Emit) -> None:
+def run_job(job: Job, emit: Emit, part_of: Drafts | None = None) -> None:
+    """The outputs of a lone task that runs here wait for `part_of`, such as the job's plot.
+
+    Of many tasks, each one's outputs appear as it ends, so that a rerun can skip them.
+    """
     addresses = (address for task in job.tasks for address in task.inputs)
     job_bytes = sum(map(file_size, files_named(*addresses)))
     job = job._replace(resources=replace(job.resources, job_bytes=job_bytes))
@@ -52,7 +56,7 @@ def run_job(job: Job, emit: Emit) -> None:
             os.makedirs(job.out_dir, exist_ok=True)
     to_do = _triage(job, emit)
     if engine:
-        _run_here(job.operation, to_do, engine, emit)
+        _run_here(job.operation, to_do, engine, emit, part_of if len(job.tasks) == 1 else None)
     else:
         from precond_cli.jobs.runner.cluster import run_on_cluster
 
@@ -113,7 +117,9 @@ def _unless_done(task: Task, operation: Operation[Any]) -> Task | TaskResult:
     return task._replace(targets=missing) if missing else TaskResult(task, skipped=True)
 
 
-def _run_here(operation: Operation[Any], tasks: list[Task], engine: Engine, emit: Emit) -> None:
+def _run_here(
+    operation: Operation[Any], tasks: list[Task], engine: Engine, emit: Emit, part_of: Drafts | None
+) -> None:
     """A large file gets all the threads, and small files get one each."""
     mask = Mask.load(operation.reading, emit)
     sizes = [sum(map(file_size, files_named(*task.inputs))) for task in tasks]
@@ -137,5 +143,5 @@ def _run_here(operation: Operation[Any], tasks: list[Task], engine: Engine, emit
                         emit(event)
             else:
                 for task, _ in alike:
-                    run_and_report(operation, task, mask, engine, emit)
+                    run_and_report(operation, task, mask, engine, emit, part_of)
             engine.bytes_ahead -= sum(size for _, size in alike)

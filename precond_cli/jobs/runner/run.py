@@ -28,26 +28,36 @@ from precond_cli.jobs.runner.writer import Groups, Writer
 
 
 def run_and_report(
-    operation: Operation[Any], task: Task, mask: Mask | None, engine: Engine, emit: Emit
+    operation: Operation[Any],
+    task: Task,
+    mask: Mask | None,
+    engine: Engine,
+    emit: Emit,
+    part_of: Drafts | None = None,
 ) -> None:
     """Run a task, and end its events with its result."""
     try:
         with error_context(task.inputs[0]):
-            run(operation, task, mask, engine.for_one_task(), emit)
+            drafts = Drafts(force=task.force, may_be_retry=task.may_be_retry, part_of=part_of)
+            _run(operation, task, mask, engine.for_one_task(), emit, drafts)
     except PrecondError as error:
         emit(TaskResult(task, error.with_traceback(None)))
     else:
         emit(TaskResult(task))
 
 
-def run(
-    operation: Operation[Any], task: Task, mask: Mask | None, engine: Engine, emit: Emit
+def _run(
+    operation: Operation[Any],
+    task: Task,
+    mask: Mask | None,
+    engine: Engine,
+    emit: Emit,
+    drafts: Drafts,
 ) -> None:
     """The outputs appear only if all goes well, and nothing that was read has changed."""
     states = FileStates()
     states.update(mask.states if mask else {})
     states.add(files_named(*task.inputs, task.partner))
-    drafts = Drafts(force=task.force, may_be_retry=task.may_be_retry)
     with drafts, ExitStack() as writers:
         outputs = {
             target: writers.enter_context(open_output(target, drafts)) for target in task.targets
