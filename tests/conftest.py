@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from precond_cli.backends import choice
-from precond_cli.backends.choice import open_gpu
 from precond_cli.backends.host import cpu_for
+from precond_cli.devices import opening
+from precond_cli.devices.opening import open_gpu
 from precond_cli.errors import ResourceError
 
 ROOT = Path(__file__).parents[1]
@@ -100,8 +100,8 @@ def stand_in_installed():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(STAND_IN)
         patch.setattr(ctypes, "CDLL", import_module("fake_libraries").Library)
-        patch.setattr(choice, "_driver", cache(choice._driver.__wrapped__))
-        patch.setattr(choice, "_open_gpu", cache(choice._open_gpu.__wrapped__))
+        patch.setattr(opening, "_driver", cache(opening._driver.__wrapped__))
+        patch.setattr(opening, "_open_gpu", cache(opening._open_gpu.__wrapped__))
         yield
 
 

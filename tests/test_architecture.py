@@ -8,7 +8,7 @@ from tests.truth import ROOT
 
 PACKAGE = ROOT / "precond_cli"
 RANKS = {"errors": 0, "process": 0, "backends": 1, "fisher": 2, "landscape": 2, "formats": 2}
-RANKS |= {"jobs": 3, "api": 4, "cli": 4, "torch": 5, "__init__": 5, "__main__": 5}
+RANKS |= {"devices": 3, "jobs": 4, "api": 5, "cli": 5, "torch": 6, "__init__": 6, "__main__": 6}
 HOMES = {"typer": "cli", "rich": "cli", "matplotlib": "cli", "cupy": "backends", "h5py": "formats"}
 HOMES |= {"torch": "torch"}
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.backends.base import Array, Backend
-from precond_cli.backends.choice import open_gpu
 from precond_cli.backends.cpu import CPU
+from precond_cli.devices.opening import open_gpu
 from precond_cli.errors import InputError, error_context
 from precond_cli.fisher.masks import flags_for_rows, real_flags
 

@@ -1,1 +1,1 @@
-"""The primitives of each device, and the choice between devices."""
+"""The primitives of each device."""

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from precond_cli.backends.base import Array, Backend
-from precond_cli.backends.choice import open_gpu
 from precond_cli.backends.host import cpu_for
 from precond_cli.backends.threads import blas_threads
+from precond_cli.devices.opening import open_gpu
 from precond_cli.errors import InputError, error_context
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.stack import Stack

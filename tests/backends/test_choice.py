@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from precond_cli.backends import choice
 from precond_cli.backends.cpu import CPU, Cpu
 from precond_cli.cli import app
+from precond_cli.devices import choice, opening
 from precond_cli.errors import GpuError
 from tests.truth import gaussian, leave_one_out, worst_error
 
@@ -38,7 +38,7 @@ class FakeGpu(Cpu):
 @pytest.fixture
 def install(monkeypatch):
     def install(gpu):
-        monkeypatch.setattr(choice, "_driver", lambda: True)
+        monkeypatch.setattr(opening, "_driver", lambda: True)
         monkeypatch.setattr(choice, "open_gpu", lambda index: gpu)
         return gpu
 
@@ -74,11 +74,11 @@ def test_auto_counts_the_gpus_own_time(install):
 
 
 def test_auto_says_once_why_the_gpu_is_unusable(monkeypatch):
-    monkeypatch.setattr(choice, "_driver", lambda: True)
-    monkeypatch.setattr(choice, "find_spec", lambda name: None)
+    monkeypatch.setattr(opening, "_driver", lambda: True)
+    monkeypatch.setattr(opening, "find_spec", lambda name: None)
     warnings = []
     devices = choice.Devices("auto", 4, warnings.append)
-    monkeypatch.setattr(choice, "_open_gpu", choice._open_gpu.__wrapped__)
+    monkeypatch.setattr(opening, "_open_gpu", opening._open_gpu.__wrapped__)
     assert [devices.pick(LARGE), devices.pick(LARGE)] == [CPU, CPU]
     assert [notice.text for notice in warnings] == ["using the CPU: CuPy is not installed"]
 

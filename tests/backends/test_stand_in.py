@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import precond_cli
-from precond_cli.backends.choice import open_gpu
+from precond_cli.devices.opening import open_gpu
 from precond_cli.errors import GpuError
 from tests.truth import gaussian
 

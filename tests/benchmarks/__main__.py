@@ -28,7 +28,7 @@ def homes(sections):
 def has_gpu():
     from tests.benchmarks.harness import run
 
-    probe = "from precond_cli.backends.choice import open_gpu; open_gpu(0); print('yes')"
+    probe = "from precond_cli.devices.opening import open_gpu; open_gpu(0); print('yes')"
     return bool(run(sys.executable, "-c", probe, codes=(0, 1)))
 
 

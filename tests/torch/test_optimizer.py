@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from precond_cli import InputError
-from precond_cli.backends.choice import open_gpu
+from precond_cli.devices.opening import open_gpu
 from precond_cli.torch import PreconditionedSGD, record
 from precond_cli.torch import layer as layer_module
 from tests.formats.forms import read_all

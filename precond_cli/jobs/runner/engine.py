@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from precond_cli.backends.allocation import allotted_memory, allotted_threads
 from precond_cli.backends.base import Backend
-from precond_cli.backends.choice import Devices
 from precond_cli.backends.cpu import CPU
 from precond_cli.backends.host import LEAST_MEMORY, cpu_for, lacks_kernels, seconds_saved
 from precond_cli.backends.threads import blas_threads, default_threads, ordered_map
+from precond_cli.devices.choice import Devices
 from precond_cli.errors import (
     Notice,
     NoticeKind,

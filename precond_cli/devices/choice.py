@@ -1,21 +1,14 @@
 """Which device does the work. CuPy is imported only once a GPU is known to be worth starting."""
 
-import ctypes
-import os
 import re
 import threading
 from collections.abc import Callable
-from functools import cache
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from precond_cli.backends.base import Backend, T
 from precond_cli.backends.cpu import CPU
 from precond_cli.backends.host import SPEED_UP, has_kernels
-from precond_cli.errors import GpuError, InputError, Notice, NoticeKind, Notify, install_hint
-
-if TYPE_CHECKING:
-    from precond_cli.backends.cuda.gpu import Gpu
+from precond_cli.devices.opening import has_driver, open_gpu
+from precond_cli.errors import GpuError, InputError, Notice, NoticeKind, Notify
 
 # Fitted to whole commands on an H100 with 16 cores.
 GPU_START_SECONDS = 0.6
@@ -24,8 +17,6 @@ CPU_FLOPS_PER_THREAD = 2e10  # With NumPy alone.
 FILE_BYTES_PER_SECOND = 6e9
 TRANSFER_BYTES_PER_SECOND = 2e10  # To or from a GPU, over PCIe 4.
 SINGLE_SPEED_UP = 1.7  # On the CPU.
-
-_opening = threading.Lock()
 
 
 class Devices:
@@ -40,6 +31,7 @@ class Devices:
         self._required = open_gpu(int(match[1] or 0)) if request.startswith("cuda") else None
         self._may_choose_gpu = request == "auto"
         self._seconds_so_far = 0.0
+        self._giving_up = threading.Lock()
 
     def pick(
         self,
@@ -61,7 +53,7 @@ class Devices:
         if not (self._may_choose_gpu and repays_start and seconds > GPU_CALL_SECONDS):
             return CPU
         self._seconds_so_far += GPU_START_SECONDS  # Once started, it stays worth using.
-        if not _driver():
+        if not has_driver():
             return CPU
         try:
             gpu = open_gpu(0)
@@ -73,7 +65,7 @@ class Devices:
         return gpu if on_gpu < on_cpu else CPU
 
     def with_cpu_fallback(self, backend: Backend, work: Callable[[Backend], T]) -> T:
-        """Do the work on `be`, or on the CPU if `auto` chose a GPU that fails."""
+        """Do the work on `backend`, or on the CPU if `auto` chose a GPU that fails."""
         if backend.is_host or self._required:
             return work(backend)
         if self._may_choose_gpu:
@@ -84,76 +76,7 @@ class Devices:
         return work(CPU)
 
     def _give_up(self, error: GpuError) -> None:
-        with _opening:
+        with self._giving_up:
             was_allowed, self._may_choose_gpu = self._may_choose_gpu, False
         if was_allowed:
             self._notify(Notice(NoticeKind.DEVICE, f"using the CPU: {error.cause}"))
-
-
-def open_gpu(index: int) -> "Gpu":
-    with _opening:
-        return _open_gpu(index)
-
-
-@cache
-def _driver() -> ctypes.CDLL | None:
-    # Without a driver CuPy still imports, slowly, and then blames the driver's version.
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-
-
-@cache
-def _open_gpu(index: int) -> "Gpu":
-    driver = _driver()
-    if not driver:
-        raise GpuError("no NVIDIA driver was found")
-    if not find_spec("cupy"):
-        raise GpuError("CuPy is not installed", hint=install_hint("cuda13", "cuda12"))
-    _keep_kernel_cache_usable()
-    visible = ctypes.c_int(0)
-    starter = threading.Thread(target=_start_context, args=(driver, index, visible))
-    starter.start()  # The context and the import each take about as long, so they overlap.
-    try:
-        from precond_cli.backends.cuda.gpu import Gpu
-
-        starter.join()
-        if index >= visible.value:
-            raise GpuError(
-                f"there is no cuda:{index}; visible GPUs: {visible.value}",
-                hint="check nvidia-smi and CUDA_VISIBLE_DEVICES",
-            )
-        gpu = Gpu(index)
-        gpu.run(lambda: _try_out(gpu))
-    except GpuError:
-        raise
-    except (ImportError, OSError, RuntimeError) as error:  # A CUDA library is missing or too old.
-        raise GpuError(f"CuPy cannot start: {' '.join(str(error).split())}") from error
-    return gpu
-
-
-def _start_context(driver: ctypes.CDLL, index: int, visible: ctypes.c_int) -> None:
-    if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(visible)) == 0:
-        driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), index)
-
-
-def _try_out(gpu: Backend) -> None:
-    """Use NVRTC and cuBLAS once, because a device can be there while they are missing."""
-    import numpy as np
-
-    ones = gpu.convert(gpu.to_device(np.ones((1, 2, 2), np.float32)), np.float64)
-    gpu.to_host(gpu.matmul(ones, ones))
-
-
-def _keep_kernel_cache_usable() -> None:
-    """CuPy fails if it cannot write its cache, as under the read-only home of a cluster node."""
-    folder = os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache"))
-    try:
-        os.makedirs(folder, exist_ok=True)
-        writable = os.access(folder, os.W_OK)
-    except OSError:
-        writable = False
-    if not writable:
-        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
-        os.environ["CUPY_CACHE_DIR"] = "/"  # CuPy's import creates this folder even so.

@@ -1,0 +1,1 @@
+"""The choice between the back ends, and the opening of a GPU."""
