@@ -1,6 +1,7 @@
 import ctypes
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
@@ -90,13 +91,15 @@ def precond(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if "compiled" not in request.node.name:  # The module's `device` may still be set up.
         monkeypatch.setenv("PRECOND_KERNELS", "numpy")
-    return Command(tmp_path, with_stand_in="stand-in" in request.node.name)
+    return Command(tmp_path, with_stand_in="stand-in" in request.node.name.replace("_", "-"))
 
 
 @contextmanager
 def stand_in_installed():
     if not why_no_gpu():
         pytest.skip("a process holds one CuPy, and this one has the real one")
+    if not shutil.which("g++"):
+        pytest.skip("g++ is not installed, and the stand-in compiles the CUDA kernels with it")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(STAND_IN)
         patch.setattr(ctypes, "CDLL", import_module("fake_libraries").Library)

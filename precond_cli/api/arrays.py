@@ -1,6 +1,5 @@
 """From callers' arrays and tensors to a back end's, and back."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import NDArray
 
 from precond_cli.backends.base import Array, Backend
 from precond_cli.backends.cpu import CPU
+from precond_cli.backends.tensors import torch_of
 from precond_cli.devices.opening import open_gpu
 from precond_cli.errors import InputError, error_context
 from precond_cli.fisher.masks import flags_for_rows, real_flags
@@ -15,14 +15,8 @@ from precond_cli.fisher.masks import flags_for_rows, real_flags
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
 
 
-def _torch_of(array: Any) -> Any:
-    """PyTorch, if this is one of its tensors. It is never imported here."""
-    torch = sys.modules.get("torch")
-    return torch if torch and isinstance(array, torch.Tensor) else None
-
-
 def adopt(array: Any, name: str, min_dims: int = 2) -> tuple[Backend, Array]:
-    if torch := _torch_of(array):
+    if torch := torch_of(array):
         if array.layout != torch.strided or array.is_quantized or array.is_meta or array.is_nested:
             raise InputError(f"{name} must be a dense tensor that holds its values")
         array = array.detach().resolve_conj().resolve_neg()
@@ -55,7 +49,7 @@ def stored_type(given: Any, adopted: Array) -> np.dtype[Any]:
 
 def like(given: Any, array: Array) -> Any:
     """A result, as a tensor on the device of `given` if that is one."""
-    if not (torch := _torch_of(given)):
+    if not (torch := torch_of(given)):
         return array
     if isinstance(array, np.ndarray | np.generic):
         return torch.from_numpy(np.asarray(array)).to(given.device)

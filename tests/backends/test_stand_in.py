@@ -1,6 +1,9 @@
 """The stand-in for CuPy refuses what CuPy does, and so catches mistakes in driving a device."""
 
+import sys
 import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -129,3 +132,27 @@ def test_a_t4_has_64_cores_to_an_sm(stand_in, monkeypatch):
     usual = open_gpu(0).flops(is_single=True)
     monkeypatch.setattr(stand_in.cuda.Device, "compute_capability", "75")
     assert open_gpu(0).flops(is_single=True) == usual / 2
+
+
+def test_a_tensor_is_exported_with_its_own_device_current(stand_in, monkeypatch):
+    """This `torch` has the rule of PyTorch's Tensor.__dlpack__, and a tensor on cuda:1."""
+    from precond_cli.backends.cuda.gpu import Gpu
+
+    current = [0]
+
+    @contextmanager
+    def device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    class Tensor:
+        def __dlpack__(self, **options):
+            if current[-1] != 1:
+                raise BufferError("Can't export tensors on a different CUDA device index.")
+            return np.arange(3.0).__dlpack__(**options)
+
+    torch = SimpleNamespace(Tensor=Tensor, cuda=SimpleNamespace(device=device))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    assert Gpu(1).to_device(Tensor()).get().tolist() == [0, 1, 2]
+    assert current == [0]

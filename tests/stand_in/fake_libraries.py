@@ -14,7 +14,7 @@ class Library(ctypes.CDLL):
                 cuDevicePrimaryCtxRetain=lambda context, index: 0,
             )
         if name == "libcublas.so.13":
-            from cupy._twins import CUBLAS
+            from cupy._cublas import CUBLAS
 
             return CUBLAS
         return super().__new__(cls)

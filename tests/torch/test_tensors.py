@@ -31,6 +31,17 @@ def test_a_tensor_gives_tensors(device, dtype):
     assert {t.device for t in (result.P, result.beta, result.lam, *others)} == {R.device}
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_a_tensor_on_a_gpu_that_is_not_current():
+    R = gaussian(12, 5)
+    with torch.cuda.device(0):
+        P = precond_cli.precondition(torch.tensor(R, device="cuda:1")).P
+        assert torch.cuda.current_device() == 0
+    assert P.device == torch.device("cuda:1")
+    assert worst_error(P.cpu().numpy(), leave_one_out(R)) < 1e-6
+
+
 @pytest.mark.parametrize("R", [torch.eye(3).to_sparse(), torch.eye(3) * 1j, torch.ones(3)])
 def test_other_tensors_are_refused(R):
     with pytest.raises(precond_cli.InputError):

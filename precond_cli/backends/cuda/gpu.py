@@ -15,6 +15,7 @@ from precond_cli.backends.base import Array, Backend, T
 from precond_cli.backends.cuda import blas, kernels
 from precond_cli.backends.cuda.graphs import Recordings
 from precond_cli.backends.cuda.kernels import C_TYPES
+from precond_cli.backends.tensors import torch_of
 from precond_cli.errors import GpuError
 
 _THREADS = 256
@@ -83,13 +84,25 @@ class Gpu(Backend):
         return pinned
 
     def to_device(self, a: Array) -> Array:
+        if isinstance(a, cupy.ndarray):
+            return a
         if not isinstance(a, np.ndarray):
-            return a if isinstance(a, cupy.ndarray) else cupy.from_dlpack(a)
+            return self._borrow(a)
         on_device = cupy.empty(a.shape, a.dtype)
         on_device.set(np.asarray(a, order="C"))  # cupy.asarray would stage a pinned copy first.
         # From pinned memory the copy is only queued, and `a` may soon be reused for other rows.
         cupy.cuda.get_current_stream().synchronize()
         return on_device
+
+    def _borrow(self, foreign: Any) -> Array:
+        """Another library's array on this device, without a copy."""
+        torch = torch_of(foreign)
+        if torch is None:
+            return cupy.from_dlpack(foreign)
+        # PyTorch exports only from the device that it takes to be current. On leaving, it may make
+        # its earlier one current for CuPy too, which the outer block undoes.
+        with cupy.cuda.Device(self._index), torch.cuda.device(self._index):
+            return cupy.from_dlpack(foreign)
 
     def to_host(self, a: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
         fits = out is not None and (out.shape, out.dtype) == (a.shape, a.dtype)

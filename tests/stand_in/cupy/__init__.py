@@ -6,7 +6,7 @@ import numpy as np
 
 from cupy import _device, cuda
 from cupy._arrays import aligned, ndarray, on_device
-from cupy._twins import RawModule
+from cupy._kernels import RawModule
 
 __all__ = ["RawModule", "cuda", "ndarray"]
 
@@ -53,6 +53,11 @@ def asarray(values):
     array = empty(values.shape, values.dtype)
     array.set(values)
     return array
+
+
+def from_dlpack(foreign):
+    """The stand-in's device memory is the host's, so that is what it takes."""
+    return ndarray(np.from_dlpack(foreign))
 
 
 def asnumpy(array, out=None):
