@@ -10,7 +10,7 @@ TORCH ?= torch==2.13.0
 COMPILE := PRECOND_KERNELS=compiled $(BIN)/precond precondition -q --device cpu \
 	sample_data/layers.h5 sample_data/whisper_tiny_enc2_fc1_inputs.npy
 
-.PHONY: install demo test test-torch test-gpu lint bench
+.PHONY: install demo test test-torch test-gpu gpu-report lint bench
 
 install: .venv/installed-$(GPU)
 
@@ -28,6 +28,9 @@ test-torch: .venv/installed-torch-$(GPU)
 
 test-gpu: .venv/installed-torch-$(GPU)
 	$(BIN)/pytest -q -m gpu --require-gpu
+
+gpu-report: .venv/installed-torch-$(GPU)
+	$(BIN)/python -m tests.gpu_report
 
 lint: .venv/installed-dev-$(GPU)
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ SECTIONS = {
     "training": ("training",),
     "dumps": ("dumps",),
 }
-GPU_SECTIONS = {"files": ("gpu_files", "auto"), "arrays": ("gpu_arrays",)}
+GPU_SECTIONS = {"files": ("gpu_files", "auto"), "gpu": ("gpu_arrays", "gpu_quick", "gpu_opening")}
 
 
 def homes(sections):

@@ -13,7 +13,7 @@ __all__ = ["RawModule", "cuda", "ndarray"]
 for _name in (
     *("arange", "arctan2", "ascontiguousarray", "broadcast_to", "concatenate", "degrees", "eye"),
     *("full", "isfinite", "isnan", "maximum", "median", "minimum", "nan_to_num", "ones", "sqrt"),
-    *("stack", "where", "zeros", "zeros_like"),
+    *("stack", "trace", "where", "zeros", "zeros_like"),
     *("add", "subtract", "multiply", "divide", "less", "less_equal", "greater", "greater_equal"),
 ):
     globals()[_name] = on_device(getattr(np, _name))
@@ -61,7 +61,4 @@ def from_dlpack(foreign):
 
 
 def asnumpy(array, out=None):
-    if out is None:
-        return array.get() if isinstance(array, ndarray) else np.asarray(array)
-    out[...] = array.get()
-    return out
+    return array.get(out=out) if isinstance(array, ndarray) else np.asarray(array)

@@ -115,9 +115,12 @@ class ndarray:
     def __format__(self, specification):
         return format(self.get(), specification)
 
-    def get(self):
+    def get(self, out=None):
         _device.wait()
-        return self._values.copy()
+        if out is None:
+            return self._values.copy()
+        out[...] = self._values
+        return out
 
     def set(self, source):
         if (source.shape, source.dtype) != (self.shape, self.dtype):

@@ -37,6 +37,9 @@ class MemoryPool:
     def free_bytes(self):
         return 0
 
+    def free_all_blocks(self):
+        pass
+
 
 def _cublas_handle():
     if not _device.this_thread.has_handle:
@@ -55,6 +58,14 @@ device = SimpleNamespace(get_cublas_handle=_cublas_handle)
 runtime = SimpleNamespace(
     CUDARuntimeError=_device.CUDARuntimeError,
     runtimeGetVersion=lambda: 13000,
+    driverGetVersion=lambda: 13000,
+    deviceSynchronize=_device.wait,
+    getDeviceProperties=lambda index: {
+        "name": b"NOT A GPU: the stand-in for CuPy",
+        "totalGlobalMem": 16 << 30,
+        "major": 9,
+        "minor": 0,
+    },
     memGetInfo=lambda: (16 << 30, 16 << 30),
 )
 memory = _errors("OutOfMemoryError", base=MemoryError)
