@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.backends.base import Backend
+from precond_cli.backends.base import Array, Backend
 from precond_cli.errors import InputError
 from precond_cli.fisher.diagnostics import notices_about
 from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.panels import WritePanel
+from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.update import LayerUpdate, layer_update, require_fit, with_zero_bias
 from precond_cli.formats.base import Scalar, StoredArray
-from precond_cli.formats.result_file import WITHOUT_BIAS
+from precond_cli.formats.result_file import RECORDED_BY, WITHOUT_BIAS
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.minibatches import Batching, Reading
@@ -74,6 +75,8 @@ class Update(Operation[Figures]):
 
     def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Figures]:
         stacks, dtype = (item.stack(backend, 0), item.stack(backend, 1)), _dtype(item.subject)
+        if RECORDED_BY in item.subject.arrays[1].settings:
+            stacks = _without_zero_gradients(*stacks)
         found, squares = layer_update(*stacks, self.method, self.lr, self.max_change)
         require_fit(backend, found, dtype)
         found = found if item.batching.reading.append_ones else with_zero_bias(backend, found)
@@ -86,6 +89,22 @@ class Update(Operation[Figures]):
         limit = {"max_change": self.max_change} if self.max_change else {}
         limit |= {} if self.has_bias else {"no_bias": True}
         return {**to_record(self.method, self.reading), "lr": self.lr, **limit}
+
+
+def _without_zero_gradients(X: Stack, G: Stack) -> tuple[Stack, Stack]:
+    """As for the optimiser, a row whose gradient is all zero is padding."""
+    backend = G.backend
+    real = np.zeros(G.shape[:2], bool)
+    for rows, flags in G.map(lambda panel: (panel.rows, panel.stored.any(axis=2))):
+        real[:, rows] |= backend.to_host(flags)
+    if real.all():
+        return X, G
+
+    def fetch_real(rows: slice, cols: slice) -> Array:
+        is_real = backend.to_device(real[:, rows, None])
+        return backend.xp.where(is_real, backend.to_device(X.fetch(rows, cols)), 0)
+
+    return replace(X, fetch=fetch_real, real=real), replace(G, real=real)
 
 
 def _is_recorded_without_bias(inputs: StoredArray) -> bool:

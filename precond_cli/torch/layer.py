@@ -1,193 +1,152 @@
-"""A layer keeps the rows behind its `.grad`, and turns them into the direction of its step.
-
-`.grad` stays autograd's own. Comparing it with the rows along one random direction shows whatever
-else has happened to it: zeroing, scaling, or another use of the weights.
-"""
+"""A layer keeps the rows behind its `.grad`, and turns them into the direction of its step."""
 
 import math
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
-from precond_cli.backends.base import Array, Backend
-from precond_cli.backends.host import cpu_for
-from precond_cli.backends.threads import blas_threads
-from precond_cli.devices.opening import open_gpu
 from precond_cli.errors import InputError, error_context
-from precond_cli.fisher.method import Method
-from precond_cli.fisher.stack import Stack
-from precond_cli.fisher.update import Summed, at_once, with_checks
-from precond_cli.torch.signals import as_rows, listen
+from precond_cli.torch.agreement import multiple_between, rounding_of
+from precond_cli.torch.common import working_dtype
+from precond_cli.torch.delta import Direction, delta_over_lr
+from precond_cli.torch.signals import Use, as_rows, listen
 
-Directions = dict[Tensor, tuple[Tensor, float]]  # By parameter: a tensor, and its multiple.
-_THREADED_VALUES = 1 << 17  # A smaller layer takes one thread, and setting the limit takes time.
-_ROUNDINGS = 32
+_NO_PASS = -1  # Autograd's number for the current backward pass, outside of one.
+
+
+class Rows(NamedTuple):
+    """Of one use. Each is (N · groups, columns), and X has its ones if the bias learns."""
+
+    X: Tensor
+    G: Tensor
+    rounding: float  # Of the arithmetic that made this use's share of `.grad`.
 
 
 class Layer:
     def __init__(self, name: str, module: Any) -> None:
-        self._name, self._module = name, module
-        self._weight, self._bias = module.weight, module.bias
+        self.name = name
+        self.was_heard = False  # Never, if its weight is used without a call of the module.
+        self._module = module
+        self._weight = module.weight
+        self._bias = module.bias
         self._groups = getattr(module, "groups", 1)
         self._inputs = math.prod(module.weight.shape[1:])
-        self._is_matrix = module.weight.ndim == 2
-        self.hooks = [listen(module, self._hear)]
-        self.rows: list[tuple[Tensor, Tensor]] = []  # Of X, with its ones, and of G.
-        self._heard: list[tuple[Tensor, Tensor]] = []  # In the backward pass that is under way.
-        self._pass, self._has_bias = -1, False
-        self._home: object = None
-        self._last: Any = None  # `_along`, as autograd left it.
+        self._rows: dict[Use, Rows] = {}
+        # By backward pass, until it adds to `.grad`. One of torch.autograd.grad never does.
+        self._pending: dict[int, dict[Use, Rows]] = {}
+        self._forward_hook = listen(module, self)
+        self._weight_hook: Any = None
 
-    def _settle(self) -> None:
-        """On first use, and whenever the model has moved or changed its type."""
-        weight = self._weight
-        if not self.hooks[1:]:  # Not sooner, since a frozen weight takes no hook.
-            self.hooks.append(weight.register_hook(self._begin_pass))
-            self.hooks.append(weight.register_post_accumulate_grad_hook(self._accept))
-        if not (weight.is_cpu or weight.is_cuda):
-            raise InputError(f"it is on {weight.device}, not the CPU or CUDA", where=self._name)
-        self._backend: Backend = (
-            open_gpu(weight.get_device()) if weight.is_cuda else cpu_for(math.inf)
-        )
-        self._dtype = torch.promote_types(weight.dtype, torch.float32)
-        self._tolerance = min(_ROUNDINGS * torch.finfo(weight.dtype).eps, 0.02)
-        values = np.append(np.random.default_rng(0).normal(size=self._inputs), 1)  # 1 for the bias.
-        direction = torch.from_numpy(values).to(weight.device, self._dtype)
-        self._of_weights = direction[:-1]
-        with self._backend.active():
-            self._direction = self._array(direction)
-        self._home, self.rows = (weight.device, weight.dtype), []
+    def close(self) -> None:
+        self._forward_hook.remove()
+        if self._weight_hook is not None:
+            self._weight_hook.remove()
+        self.forget()
 
-    def _plain(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach() if tensor.requires_grad else tensor
-        return tensor if tensor.dtype == self._dtype else tensor.to(self._dtype)
+    def forget(self) -> None:
+        self._rows = {}
+        self._pending = {}
 
-    def _array(self, tensor: Tensor) -> Array:
-        return tensor.numpy() if self._backend.is_host else self._backend.to_device(tensor)
+    def input_to_keep(self, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+        if not self._weight.requires_grad or self._module.weight is not self._weight:
+            return None
+        if self._weight_hook is None:  # Not sooner, since a frozen weight takes no hook.
+            self._weight_hook = self._weight.register_post_accumulate_grad_hook(self._accept)
+        if _current_pass() == _NO_PASS:
+            self._pending = {}
+        if self._weight.grad is None:
+            self._rows = {}
+        return x.to(dtype)
 
-    def _begin_pass(self, gradient: Tensor | None = None) -> None:
-        """Before a backward pass adds to `.grad`, whether or not it goes through the layer.
-
-        One of torch.autograd.grad adds nothing, so its rows are never accepted.
-        """
-        if (current := torch._C._current_graph_task_id()) != self._pass:
-            self._pass, self._heard = current, []
-            self._follow_changes()
-            if not self.rows:
-                self._has_bias = self._bias is not None and self._bias.requires_grad
-
-    def _hear(self, x: Tensor, gradient: Tensor) -> None:
-        if not (weight := self._weight).requires_grad:
-            return
-        if self._home != (weight.device, weight.dtype):
-            self._settle()
-        self._begin_pass()
-        X, G = self._plain(x), self._plain(gradient)
-        if not self._is_matrix:
-            X, G = as_rows(self._module, X, G)
-        if X.ndim != 2 or self._groups > 1:
-            X, G = X.reshape(-1, self._inputs), G.reshape(-1, G.shape[-1] // self._groups)
-        # Either way a copy, since the caller may fill the same tensor with the next batch.
-        X = torch.constant_pad_nd(X, (0, 1), 1) if self._has_bias else X.clone()
-        self._heard.append((X, G))
+    def hear(self, use: Use, x: Tensor, gradient: Tensor) -> None:
+        if self._rows and self._is_zeroed():
+            self._rows = {}
+        rounding = rounding_of(self._weight, gradient.dtype)
+        dtype = working_dtype(self._weight)
+        X, G = as_rows(self._module, x.to(dtype), gradient.to(dtype))
+        X = X.reshape(-1, self._inputs)
+        G = G.reshape(len(X), -1)
+        # Copies, since the caller may fill the same tensors with the next batch.
+        X = torch.constant_pad_nd(X, (0, 1), 1) if self._bias_learns() else X.clone()
+        G = G.clone()
+        self._pending.setdefault(_current_pass(), {})[use] = Rows(X, G, rounding)
 
     def _accept(self, weight: Tensor) -> None:
-        self.rows, self._heard = self.rows + self._heard, []
-        self._last = self._along() if self.rows else None
+        for use, rows in self._pending.pop(_current_pass(), {}).items():
+            if use in self._rows:  # A second loss has gone through the same graph.
+                rows.G.add_(self._rows[use].G)
+            self._rows[use] = rows
+            self.was_heard = True
 
-    def _along(self) -> Tensor:
-        grad = self._plain(self._weight.grad)
-        return torch.mv(grad if self._is_matrix else grad.flatten(1), self._of_weights)
+    def _bias_learns(self) -> bool:
+        return self._bias is not None and self._bias.requires_grad
 
-    def _follow_changes(self) -> None:
-        """Scale G as `.grad` has been scaled: by clipping, for a scaled loss, or to zero."""
-        if not self.rows or self._weight.grad is None:
-            self.rows = []
-            return
-        now, last = self._along().double(), self._last.double()
-        if torch.equal(now, last):
-            return
-        scale = float(now @ last / (last @ last)) if now.any() else 0.0
-        if scale and now.isfinite().all() and not _agree(now, last * scale, self._tolerance):
-            raise InputError(
-                "its .grad was changed after backward(), and not just scaled",
-                where=self._name,
-                hint="clip by norm, not by value, or rely on max_change",
-            )
-        self.rows, self._last = [(X, G * scale) for X, G in self.rows if scale], now
+    def _is_zeroed(self) -> bool:
+        gradients = [p.grad for p in (self._weight, self._bias) if p is not None]
+        return not any(gradient is not None and gradient.any() for gradient in gradients)
 
-    def directions(self, group: dict[str, Any]) -> Directions:
-        """There are none without rows, as where only another module has used the weight."""
-        weight, bias = self._weight, self._bias
-        if not self.rows or weight.grad is None:
+    def directions(self, group: dict[str, Any]) -> dict[Tensor, Direction]:
+        """For the weight and the bias. There are none where their gradients are zero."""
+        if self._weight.grad is None:
             return {}
-        bias = bias if self._has_bias and bias.grad is not None else None
-        with self._backend.active():
-            if not (is_explained := self._explains(*(stacks := self._stacks()), bias)):
-                self._follow_changes()
-                if not self.rows:
-                    return {}
-                is_explained = self._explains(*(stacks := self._stacks()), bias)
-            delta, multiple = self._delta(*stacks, group)
-            if not is_explained:  # The rest, such as a penalty's share, gets plain SGD.
-                plain = (stacks[1].mT @ stacks[0]).reshape(delta.shape)
-                delta, multiple = delta * multiple - plain, 1.0
-            to_tensor = torch.from_numpy if self._backend.is_host else from_dlpack
-            of_weight = to_tensor(delta[:, : self._inputs])
-            parts = {weight: of_weight if self._is_matrix else of_weight.reshape(weight.shape)}
-            if bias is not None:
-                parts[bias] = to_tensor(delta[:, -1])
-        return {p: (part if is_explained else part + p.grad, multiple) for p, part in parts.items()}
+        if not (self._weight.is_cpu or self._weight.is_cuda):
+            raise self._refusal(f"it is on {self._weight.device}, and not on the CPU or CUDA")
+        if not self._rows:
+            if self.was_heard and not self._is_zeroed():
+                raise self._refusal("it has a .grad, but no backward pass went through it")
+            return {}
+        X, G = self._stacks()
+        has_ones = X.shape[2] > self._inputs
+        multiple = self._multiple_in_grad(X, G, has_ones=has_ones)
+        if multiple == 0:
+            return {}
+        if multiple != 1:
+            G = G * multiple
+        with error_context(self.name):
+            delta = delta_over_lr(
+                X, G, alpha=group["alpha"], lr=float(group["lr"]), max_change=group["max_change"]
+            )
+        of_weight = delta.values[:, : self._inputs].reshape(self._weight.shape)
+        directions = {self._weight: Direction(of_weight, delta.multiple)}
+        if has_ones:
+            directions[self._bias] = Direction(delta.values[:, -1], delta.multiple)
+        return directions
 
-    def _stacks(self) -> tuple[Array, Array]:
+    def _stacks(self) -> tuple[Tensor, Tensor]:
         """X and G, each of shape (groups, N, columns)."""
-        sides = map(torch.cat, zip(*self.rows, strict=True)) if self.rows[1:] else self.rows[0]
-        X, G = map(self._array, sides)
-        if self._groups == 1:
-            return X[None], G[None]
-        X, G = (R.reshape(-1, self._groups, R.shape[1]).transpose(1, 0, 2) for R in (X, G))
+        uses = list(self._rows.values())
+        if len({(rows.X.shape[1], rows.X.device) for rows in uses}) > 1:
+            raise self._refusal("it was moved or its bias was frozen between backward passes")
+        X = self._by_group([rows.X for rows in uses])
+        G = self._by_group([rows.G for rows in uses])
         return X, G
 
-    def _explains(self, X: Array, G: Array, bias: Any) -> bool:
-        """Whether `.grad` is GᵀX, as far as rounding lets one see."""
-        along, direction = self._array(self._along()), self._direction
-        if bias is None:
-            X, direction = X[..., : self._inputs], direction[:-1]
-        else:
-            along += self._array(self._plain(bias.grad))
-        own = ((X @ direction)[:, None] @ G).ravel()
-        return _agree(along, own, _ROUNDINGS * 2.0 ** (-23 if X.itemsize == 4 else -52))
+    def _by_group(self, parts: list[Tensor]) -> Tensor:
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+        joined = joined.to(self._weight.device, working_dtype(self._weight))
+        return joined.reshape(-1, self._groups, joined.shape[1]).transpose(0, 1)
 
-    def _delta(self, X: Array, G: Array, group: dict[str, Any]) -> tuple[Array, float]:
-        """Δ over the learning rate, as a matrix and its multiple."""
-        backend, method = self._backend, _method(group["alpha"], X.itemsize)
-        if backend.is_host and X.size + G.size > _THREADED_VALUES:
-            with blas_threads(torch.get_num_threads()):
-                found = self._summed(X, G, method)
-        else:
-            found = self._summed(X, G, method)
-        multiple = found.scale * found.factor(backend, float(group["lr"]), group["max_change"])
-        if isinstance(multiple, float) and found.product.dtype == X.dtype:
-            return found.product[0], multiple
-        delta = backend.convert(found.product * multiple.reshape(-1, 1, 1), X.dtype)
-        return delta.reshape(-1, X.shape[2]), 1.0
+    def _multiple_in_grad(self, X: Tensor, G: Tensor, *, has_ones: bool) -> float:
+        """By how much `.grad` has been scaled: by clipping, for a scaled loss, or to zero."""
+        gradient = self._weight.grad.flatten(1)
+        if has_ones:
+            if self._bias.grad is None:
+                raise self._refusal("its weight has a .grad, and its bias has none")
+            gradient = torch.cat([gradient, self._bias.grad[:, None]], dim=1)
+        rounding = max(rows.rounding for rows in self._rows.values())
+        with error_context(self.name):
+            multiple = multiple_between(gradient, X, G, rounding=rounding, uses=len(self._rows))
+        if multiple is None:
+            raise self._refusal(
+                "its .grad is no multiple of what its inputs and output gradients give, as after"
+                " a penalty in the loss, another use of the weight, a mask or clipping by value"
+            )
+        return multiple
 
-    def _summed(self, X: Array, G: Array, method: Method) -> Summed:
-        if found := at_once(backend := self._backend, X, G, method):
-            return found
-        with error_context(self._name):
-            return with_checks(Stack.of(backend, X), Stack.of(backend, G), method)[0]
+    def _refusal(self, cause: str) -> InputError:
+        return InputError(f"{cause}; NaturalGradient has no such limit", where=self.name)
 
 
-def _agree(a: Array, b: Array, tolerance: float) -> bool:
-    gap = a - b
-    return float(gap @ gap) <= tolerance**2 * float(a @ a)
-
-
-@lru_cache
-def _method(alpha: float, itemsize: int) -> Method:
-    return Method(alpha, rescale=True, precision="single" if itemsize == 4 else "double")
+def _current_pass() -> int:
+    return int(torch._C._current_graph_task_id())

@@ -1,148 +1,154 @@
-"""A layer's inputs and output gradients, as rows: catching them, and writing them to a file."""
+"""Catching a layer's input and its output's gradient, and laying both out as rows."""
 
-import os
+import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from fnmatch import fnmatchcase
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from precond_cli.errors import InputError
-from precond_cli.formats.outputs import CONTAINERS, Target, open_output, output_format
-from precond_cli.formats.result_file import RECORDED_BY, WITHOUT_BIAS
-from precond_cli.formats.storage.atomic import Drafts
-from precond_cli.formats.storage.targets import check_target
 
-Listener = Callable[[Tensor, Tensor], None]  # Hears of a layer's input and its output's gradient.
 _KINDS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+_COMPUTING_METHODS = "forward", "_conv_forward"
+_use_counter = itertools.count()
 
 
-def layers_of(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The linear layers and convolutions. A subclass that computes otherwise is neither."""
+class Use(NamedTuple):
+    """One call of a layer. Uses sort in the order of the forward pass."""
+
+    node: int  # Autograd's number for the call, or for the checkpoint that recomputes it.
+    number: int
+
+
+class Listener(Protocol):
+    name: str
+
+    def input_to_keep(self, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """In the forward pass: `x` in the type that the layer used, or None to skip this use."""
+
+    def hear(self, use: Use, x: Tensor, gradient: Tensor) -> None:
+        """In each backward pass through the use. Both tensors may be overwritten afterwards."""
+
+
+Attach = Callable[[Listener, Tensor, Tensor], Tensor | None]
+
+
+def is_standard_layer(module: nn.Module) -> bool:
+    """A linear layer or a convolution. A subclass that computes otherwise is neither."""
+    for kind in _KINDS:
+        if isinstance(module, kind):
+            return all(
+                getattr(type(module), method, None) is getattr(kind, method, None)
+                for method in _COMPUTING_METHODS
+            )
+    return False
+
+
+def named_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Every module. The model itself is called "layer"."""
     for name, module in model.named_modules():
-        kind = next((kind for kind in _KINDS if isinstance(module, kind)), None)
-        methods = "forward", "_conv_forward"
-        if kind and all(getattr(type(module), m, None) is getattr(kind, m, None) for m in methods):
-            yield name or "layer", module
+        yield name or "layer", module
 
 
-def listen(layer: nn.Module, listener: Listener, *, always: bool = False) -> RemovableHandle:
-    """With `always`, also to a frozen layer, at the price of a copy of its input."""
-    return layer.register_forward_hook(_Tap(listener, always), prepend=True, with_kwargs=True)
+def listen(layer: nn.Module, listener: Listener) -> RemovableHandle:
+    return layer.register_forward_hook(_Tap(listener), prepend=True, with_kwargs=True)
 
 
 class _Tap:
-    def __init__(self, listener: Listener | None = None, always: bool = False) -> None:
-        self._listener, self._always = listener, always
+    """The forward hook."""
+
+    def __init__(self, listener: Listener | None = None) -> None:
+        self._listener = listener
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Tap, ()  # A copy of the model, as for an average of its weights, is not heard.
 
-    def __call__(self, layer: Any, args: Any, kwargs: Any, output: Any) -> None:
-        if not (self._listener and output.requires_grad):
-            return
-        x = args[0] if args else kwargs["input"]
-        if self._always or x.dtype != output.dtype:  # As autocast gave it to the layer.
-            x = x.detach().to(output.dtype, copy=True)
-        # A view would lose its hook to an in-place activation.
-        source = output if output._base is None else output._base
-        source.register_hook(partial(self._hear, layer, x, _version_of(x), output.shape))
-
-    def _hear(self, layer: Any, x: Tensor, version: int, shape: Any, gradient: Any) -> None:
-        if not self._listener or gradient is None or not x.numel():
-            return
-        if _version_of(x) != version and layer.weight.requires_grad:
-            raise InputError(f"the input of {layer} was changed in place after its use")
-        self._listener(x, gradient if gradient.shape == shape else gradient.reshape(shape))
+    def __call__(self, layer: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor | None:
+        if self._listener is None or not output.requires_grad:
+            return None
+        x = args[0] if args else next(iter(kwargs.values()))
+        if not torch.compiler.is_compiling():
+            return _attach(self._listener, x, output)
+        if _compiles_one_graph():
+            return None  # The layer goes unheard, which the listener's owner reports.
+        uncompiled: Callable[[Attach], Attach] = torch.compiler.disable
+        return uncompiled(_attach)(self._listener, x, output)
 
 
-def _version_of(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
+def _compiles_one_graph() -> bool:
+    """Whether `torch.compile` has `fullgraph=True`, and so cannot stop for a listener."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+# This is `torch.compiler.assume_constant_result`, without its seconds of imports.
+_compiles_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _attach(listener: Listener, x: Tensor, output: Tensor) -> Tensor | None:
+    has_rows = x.layout == torch.strided and not x.is_nested and x.numel() > 0
+    if not has_rows or torch._C._are_functorch_transforms_active():
+        return None
+    kept = listener.input_to_keep(x.detach(), output.dtype)
+    if kept is None:
+        return None
+    node: Any = torch._C._current_autograd_node() or output.grad_fn
+    use = Use(node._sequence_nr(), next(_use_counter))
+    overhear: Callable[..., Tensor] = _Overhear.apply
+    return overhear(output, kept, listener, use)
+
+
+class _Overhear(torch.autograd.Function):
+    """The identity, as a node of the graph right after the layer.
+
+    So it gets the gradient after any hooks on the output, and autograd itself frees, offloads or
+    recomputes the input.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, x: Tensor, listener: Listener, use: Use) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.set_materialize_grads(False)
+        ctx.listener, ctx.use = listener, use
+        return output.detach()  # Unlike a view, this may be changed by an in-place activation.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is not None:
+            ctx.listener.hear(ctx.use, _saved_input(ctx), gradient.detach())
+        return gradient, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *others: Any) -> Tensor:
+        return tangent
+
+
+def _saved_input(ctx: Any) -> Tensor:
+    try:
+        x: Tensor = ctx.saved_tensors[0]
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        cause = "its input was changed in place after its use"
+        raise InputError(cause, where=ctx.listener.name) from error
+    return x
 
 
 def as_rows(layer: Any, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """With the features last. A convolution's row is a patch, in the order of its weights."""
-    if isinstance(layer, nn.Linear):
+    if not isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return x, gradient
     axes = len(layer.kernel_size)
-    if x.ndim == axes + 1:
+    if x.ndim == axes + 1:  # It has no batch axis.
         x, gradient = x[None], gradient[None]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     x = nn.functional.pad(x, layer._reversed_padding_repeated_twice, mode)
     windows = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
-    for axis, (size, stride, dilation) in enumerate(windows, 2):
-        x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
-    return x.movedim(1, axes + 1).flatten(axes + 1), gradient.movedim(1, -1)
-
-
-@contextmanager
-def record(
-    model: nn.Module, path: str | os.PathLike[str], *, layers: str = "*", force: bool = False
-) -> Iterator[dict[str, Any]]:
-    """Write LAYER.input and LAYER.grad to a .h5 or .npz file, for the backward passes within.
-
-    `layers` is a glob. What is put into the dict, such as a mask or tokens, is written too.
-    """
-    target = Target(path := os.fspath(path), output_format(path, None))
-    if target.format not in CONTAINERS:
-        raise InputError("a dump must end in .h5, .hdf5 or .npz", where=path)
-    check_target(path, force=force, inputs=())
-    chosen = {name: layer for name, layer in layers_of(model) if fnmatchcase(name, layers)}
-    heard: dict[str, list[list[Tensor]]] = {name: [] for name in chosen}
-
-    def keep(name: str, *signals: Tensor) -> None:
-        heard[name].append(
-            [t.detach().to("cpu", copy=True) for t in as_rows(chosen[name], *signals)]
-        )
-
-    extras: dict[str, Any] = {}
-    with ExitStack() as hooks:
-        for name, layer in chosen.items():
-            hooks.callback(listen(layer, partial(keep, name), always=True).remove)
-        yield extras
-    if not any(heard.values()):
-        hint = "call backward() within the block, on a model with Linear or Conv layers"
-        raise InputError(f"no layer that matches {layers} got a gradient", where=path, hint=hint)
-    without_bias = []
-    with Drafts(force=force) as drafts, open_output(target, drafts) as output:
-
-        def put(name: str, values: Any) -> None:
-            group, _, field = name.rpartition("/")
-            output.put(group, field, _storable(values))
-
-        for name, layer in chosen.items():
-            groups = getattr(layer, "groups", 1)
-            names = [f"{name}.group{k}" for k in range(groups)] if groups > 1 else [name]
-            without_bias += [f"{each}.input" for each in names if not _has_bias(layer)]
-            for side, kind in enumerate(("input", "grad") if heard[name] else ()):
-                parts = _joined([use[side] for use in heard[name]]).chunk(groups, dim=-1)
-                for each, part in zip(names, parts, strict=True):
-                    put(f"{each}.{kind}", part)
-        for name, values in extras.items():
-            put(name, values)
-        output.record_settings({RECORDED_BY: "torch", WITHOUT_BIAS: "\n".join(without_bias)})
-
-
-def _has_bias(layer: Any) -> bool:
-    """As in training, a frozen bias beside a weight that learns is none."""
-    return layer.bias is not None and (layer.bias.requires_grad or not layer.weight.requires_grad)
-
-
-def _joined(uses: list[Tensor]) -> Tensor:
-    """Along the batch, or as plain rows if their other axes differ."""
-    if uses[0].ndim > 1 and len({use.shape[1:] for use in uses}) == 1:
-        return torch.cat(uses)
-    return torch.cat([use.reshape(-1, use.shape[-1]) for use in uses])
-
-
-def _storable(values: Any) -> Any:
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        values = values.float() if values.dtype == torch.bfloat16 else values
-    values = np.asarray(values)
-    return np.char.encode(values, "utf-8") if values.dtype.kind == "U" else values
+    for axis, (size, stride, dilation) in enumerate(windows, start=2):
+        span = dilation * (size - 1) + 1
+        x = x.unfold(axis, span, stride)[..., ::dilation]
+    patches = x.movedim(1, axes + 1).flatten(axes + 1)
+    return patches, gradient.movedim(1, -1)
