@@ -102,6 +102,7 @@ class Notice(NamedTuple):
 
     kind: NoticeKind
     text: str
+    urgency: float = 0  # Where there is room for only a few remarks, the greatest are shown.
 
 
 Notify = Callable[[Notice], None]

@@ -58,7 +58,8 @@ def in_blocks(
         if flags is not None:  # Not a product, because padding may hold NaN.
             values = backend.xp.where(backend.to_device(flags)[..., None], values, False)
         locate = partial(_place, name, leading, part.start)
-        return stack_of(backend, values, cuts_only_rows=len(arrays) > 1, real=flags, locate=locate)
+        facts = {"real": flags, "has_mask": flags is not None, "locate": locate}
+        return stack_of(backend, values, cuts_only_rows=len(arrays) > 1, **facts)
 
     def one(part: slice) -> tuple[Sequence[Array], Notices]:
         with backend.active():

@@ -12,6 +12,7 @@ from precond_cli.errors import Notice, NoticeKind, parameter
 from precond_cli.fisher.core import shift, trace
 from precond_cli.fisher.inverse import Inverse, Weights
 from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR, Method
+from precond_cli.fisher.outliers import dominant_rows, longest_rows
 from precond_cli.fisher.stack import Stack
 
 ROWS_NAMED = 3
@@ -125,28 +126,38 @@ def _warnings(R: Stack, squares: NDArray[Any], method: Method) -> Iterator[tuple
     is_zero = squares == 0 if R.real is None else (squares == 0) & R.real
     zeros = is_zero.sum(axis=1)
     for i in _where((zeros > 0) & (zeros < rows)):
-        text = (
-            f"only zeros in {name_rows(np.flatnonzero(is_zero[i]), partial(R.spell_row, i))}; "
-            f"padding changes the other rows unless {parameter('mask')} leaves it out"
-        )
+        text = f"only zeros in {name_rows(np.flatnonzero(is_zero[i]), partial(R.spell_row, i))}; "
+        if R.has_mask:
+            text += "they count as real rows"
+        else:
+            text += f"padding changes the other rows unless {parameter('mask')} leaves it out"
         yield i, Notice(NoticeKind.ZERO_ROWS, text)
 
 
 def notices_about(R: Stack, squares: Array, method: Method) -> Notices:
-    """The warnings, and a remark where a few rows hold most of the trace."""
+    """The warnings, and a remark where a handful of rows hold most of the trace."""
     notices = warnings_about(R, squares, method)
-    squares, few = R.backend.to_host(squares), np.minimum(np.maximum(R.real_rows // 50, 1), 1000)
-    t = squares.sum(axis=1)
-    could_be = (R.real_rows >= 8) & (few * squares.max(axis=1) > t / 2)
-    for i in _where(could_be & (method.alpha is not None)):
-        rows = np.array(largest(squares[i], int(few[i])))
-        shares = np.cumsum(squares[i, rows]) / t[i]
-        if (count := int((shares <= 0.5).sum()) + 1) <= len(rows):
-            subject = name_rows(rows[:count], partial(R.spell_row, i))
-            verb = "holds" if count == 1 else "hold"
-            text = f"{subject} {verb} {shares[count - 1]:.1%} of the trace, which sets λ"
-            notices.append((i, Notice(NoticeKind.DOMINANT_ROWS, text)))
+    squares = R.backend.to_host(squares)
+    found = dominant_rows(squares, R.real_rows)
+    if not found:
+        return notices
+    ratios = longest_rows(squares[[each.matrix for each in found]]).ratios
+    for (i, count, share), ratio in zip(found, ratios.tolist(), strict=True):
+        subject = name_rows(np.array(largest(squares[i], count)), partial(R.spell_row, i))
+        verb = "holds" if count == 1 else "hold"
+        text = f"{subject} {verb} {_percentage(share)} of the trace"
+        if method.alpha is not None:
+            text += ", which sets λ"
+        notices.append((i, Notice(NoticeKind.DOMINANT_ROWS, text, urgency=ratio)))
     return notices
+
+
+def _percentage(share: float) -> str:
+    """With the decimals that it takes to tell it from 100%."""
+    for decimals in range(1, 5):
+        if round(100 * share, decimals) < 100:
+            return f"{share:.{decimals}%}"
+    return "all" if share >= 1 else "over 99.9999%"
 
 
 def _where(flags: NDArray[np.bool_]) -> list[int]:

@@ -46,6 +46,7 @@ class Stack:
     shape: tuple[int, int, int]
     fetch: Callable[[slice, slice], Array]  # The values in these rows and columns, on any device.
     real: NDArray[np.bool_] | None = None  # (B, N): which rows are not padding, if any are.
+    has_mask: bool = False  # Whether the user said so. A short last minibatch is padded too.
     panel_length: int | None = None
     workers: int = 0  # The threads that share the panels.
     spare_bytes: int = 1 << 62  # The memory left for rows that have to be solved again.

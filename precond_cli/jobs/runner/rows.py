@@ -60,6 +60,7 @@ class RowReader:
         batching = self.batching
         return {
             "real": self.real(block),
+            "has_mask": self.mask is not None,
             "label": batching.label,
             "locate": partial(batching.locate, block),
             "spell_row": lambda i, row: batching.spell_row(block.first + i, row),
