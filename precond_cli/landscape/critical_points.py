@@ -76,45 +76,84 @@ def critical_points(
         loss = formula_loss(loss, variables, data or {})
     if at is not None:
         point = examine(loss, at, Tolerances(gradient=gradient_tolerance).gradient)
-        points = _finished(loss, [point])
-        return CriticalPoints(loss.text, loss.variables, points, False, None, loss.notes)
+        return _result(loss, [point], complete=False, box=None)
     if gradient_tolerance is not None:
         raise InputError(f"{parameter('gradient_tolerance')} does not apply to a search")
     if not 0 < budget < math.inf:
         raise InputError("the budget must be a positive number of seconds")
-    ranges, notes, beyond = box_ranges(loss, box or DEFAULT_RANGE), loss.notes, None
-    bounds = Interval(*np.array(ranges).T)
     if isinstance(loss, Network):
-        (found, lowest), complete = survey(loss, bounds, budget, seed), False
-        notes += ("points with the same loss and the same signs of eigenvalues are listed once",)
-        if all(lowest < 0.999 * (p.value or 0) and p.kind is not Kind.MINIMUM for p in found):
-            notes += (
-                f"descent reached a loss of {lowest:.4g} without coming to rest in the box; "
-                "a network's loss often keeps falling as its weights grow",
-            )
+        return _survey_network(loss, box_ranges(loss, box or DEFAULT_RANGE), budget, seed)
+    assert isinstance(loss, FormulaLoss)
+    if box:
+        result = _search_box(loss, box_ranges(loss, box), budget, seed)
     else:
-        assert isinstance(loss, FormulaLoss)
-        if box:
-            found, complete = _search_box(loss, bounds, budget, seed)
-        else:
-            found, complete, reach, beyond = search_everywhere(loss, budget, seed)
-            ranges = box_ranges(loss, (-reach, reach))
-        by_row = any(g.kind == "kink" and loss.graph.per_row[g.node] for g in loss.guards)
-        if by_row and not complete:
-            notes += ("the kinks of single rows of the data were not searched",)
-    points = _finished(loss, found)
-    return CriticalPoints(loss.text, loss.variables, points, complete, ranges, notes, beyond)
+        result = _search_outwards(loss, budget, seed)
+    has_kinks_by_row = any(g.kind == "kink" and loss.graph.per_row[g.node] for g in loss.guards)
+    if has_kinks_by_row and not result.complete:
+        note = "the kinks of single rows of the data were not searched"
+        return replace(result, notes=(*result.notes, note))
+    return result
+
+
+def _survey_network(
+    loss: Network, ranges: tuple[Range, ...], seconds: float, seed: int
+) -> CriticalPoints:
+    found, lowest = survey(loss, Interval(*np.array(ranges).T), seconds, seed)
+    notes = ["points with the same loss and the same signs of eigenvalues are listed once"]
+    if all(lowest < 0.999 * (p.value or 0) and p.kind is not Kind.MINIMUM for p in found):
+        notes.append(
+            f"descent reached a loss of {lowest:.4g} without coming to rest in the box; "
+            "a network's loss often keeps falling as its weights grow"
+        )
+    return _result(loss, found, complete=False, box=ranges, notes=notes)
 
 
 def _search_box(
-    loss: FormulaLoss, box: Interval, seconds: float, seed: int
-) -> tuple[list[Point], bool]:
-    if loss.domain(box.reshape(1, -1))[1][0]:
+    loss: FormulaLoss, ranges: tuple[Range, ...], seconds: float, seed: int
+) -> CriticalPoints:
+    box = Interval(*np.array(ranges).T)
+    _, is_undefined = loss.domain(box.reshape(1, -1))
+    if is_undefined[0]:
         hint = f"change {parameter('box')}"
         raise InputError("the loss is undefined everywhere in the box", hint=hint)
     # An edge such as π was rounded to a float, perhaps inwards.
     box = Interval(box.low - 2 * EPSILON * abs(box.low), box.high + 2 * EPSILON * abs(box.high))
-    return Search(loss, box, Budget(seconds), seed).run()
+    found = Search(loss, box, Budget(seconds), seed).run()
+    return _result(loss, found.points, complete=found.complete, box=ranges, notes=found.notes)
+
+
+def _search_outwards(loss: FormulaLoss, seconds: float, seed: int) -> CriticalPoints:
+    found = search_everywhere(loss, seconds, seed)
+    # No points and a proof would read as "there are none", though nobody chose this box.
+    is_inconclusive = not found.points and found.beyond is not Beyond.NONE
+    return _result(
+        loss,
+        found.points,
+        complete=found.complete and not is_inconclusive,
+        box=box_ranges(loss, (-found.reach, found.reach)),
+        notes=found.notes,
+        beyond=found.beyond,
+    )
+
+
+def _result(
+    loss: Loss,
+    points: list[Point],
+    *,
+    complete: bool,
+    box: tuple[Range, ...] | None,
+    notes: Sequence[str] = (),
+    beyond: Beyond | None = None,
+) -> CriticalPoints:
+    return CriticalPoints(
+        loss=loss.text,
+        variables=loss.variables,
+        points=_finished(loss, points),
+        complete=complete,
+        box=box,
+        notes=(*loss.notes, *notes),
+        beyond=beyond,
+    )
 
 
 def _finished(loss: Loss, points: list[Point]) -> tuple[Point, ...]:

@@ -55,6 +55,20 @@ def test_the_data_is_not_an_argument():
         assert formula_loss(typed, None, data).values(np.array([[1.0]])) == [2.5]
 
 
+@pytest.mark.parametrize("column", ["y", "yhat", "ŷ"])
+def test_a_hat_does_not_quietly_turn_data_into_a_variable(column):
+    data = {"x": np.array([1.0, 2.0]), column: np.array([2.0, 4.0])}
+    with pytest.raises(InputError, match=f"y_hat could be a variable, or the data's {column}"):
+        formula_loss(r"(\hat{y} - wx)^2", None, data)
+    assert formula_loss(r"(\hat{y} - wx)^2", ["w", r"\hat{y}"], data).variables == ("w", "y_hat")
+    data["y_hat"] = data.pop(column)
+    assert formula_loss(r"(\hat{y} - wx)^2", None, data).values(np.array([[1.0]])) == [2.5]
+
+
+def test_a_declared_sigma_stays_a_variable():
+    assert formula_loss(r"\sigma(w - 1)", ["sigma", "w"], {}).values(np.array([[2.0, 4.0]])) == [6]
+
+
 def test_an_odd_root_has_its_negative_side():
     found = critical_points("2x - 6x^(1/3)").points
     smooth = {round(point.at[0], 9): point.kind for point in found if point.at[0]}

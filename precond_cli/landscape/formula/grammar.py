@@ -29,7 +29,10 @@ class Grammar:
         leaves: dict[str, int],
         declared: Collection[str],
     ) -> None:
-        self.text, self.graph, self.leaves, self.declared = text, graph, leaves, declared
+        self.text = text
+        self.graph = graph
+        self.leaves = leaves
+        self.declared = declared
         self.notes: list[str] = []
         self.unread, self.last = tokens[::-1], tokens[0]
         self.open: list[str] = []
@@ -70,7 +73,9 @@ class Grammar:
 
     def expression(self, above: int = 0) -> Term:
         """Read on while the operators bind tighter than `above`."""
-        left, operator, was_constant = self.operand(), "", False
+        left = self.operand()
+        operator = ""
+        was_constant = False
         self.depth += 1
         while True:
             if self.next.kind == "number":
@@ -229,8 +234,28 @@ class Grammar:
             raise self.error(token, f"{token.text} needs an argument", f"write {token.text}(x):")
         if (base := token.text.partition("_")[2]).isdigit():  # log_2
             arguments.append(self.number(token._replace(text=base)))
-        result = self.called(token, function, arguments)
+        if function == "log" and len(arguments) == 2 and not base:
+            result = self.logarithm_with_base(token, *arguments)
+        else:
+            result = self.called(token, function, arguments)
         return combined(self.graph, result, "^", exponent) if exponent else result
+
+    def logarithm_with_base(self, token: Token, first: Term, second: Term) -> Term:
+        """Python has the base last. Mathematica, Julia and SQL have it first."""
+
+        def to_base(value: Term, base: Term) -> Term:
+            above, below = (self.called(token, "log", [term]) for term in (value, base))
+            return combined(self.graph, above, "/", below)
+
+        base_last, base_first = to_base(first, second), to_base(second, first)
+        is_mathematica = self.last.text == "]"
+        if is_mathematica and token.text == "Log":
+            return base_first
+        seems_first = self.is_constant(first) and not self.is_constant(second)
+        if token.kind != "command" and (is_mathematica or seems_first):
+            advice = f"write as {base_first.text} or {base_last.text}:"
+            raise self.error(token, "the base can be read in two ways", advice)
+        return base_last
 
     def bare_argument(self, function: str) -> Term:
         """As in sin 2x cos y."""

@@ -38,13 +38,31 @@ def stem(name: str) -> str:
     return re.split(r"[_\[0-9]", name)[0]
 
 
+def with_sigmoids(tokens: list[Token], declared: Collection[str]) -> list[Token]:
+    """σ is the sigmoid if it is always called, as in σ(w) or σ²(w), and else a variable."""
+    places = [at for at, token in enumerate(tokens) if token.text in ("sigma", "σ")]
+    if any(tokens[at].text in declared for at in places):
+        return tokens
+    following = ["".join(token.text for token in tokens[at + 1 : at + 6]) for at in places]
+    if not all(re.match(r"(\^[({]?\d[)}]?)?\{?\(", text) for text in following):
+        return tokens
+    if all(text.startswith("^") for text in following):  # σ²(x + 1) alone is mostly a product.
+        return tokens
+    tokens = tokens.copy()
+    for at in places:
+        tokens[at] = tokens[at]._replace(kind="name", text="sigmoid")
+    return tokens
+
+
 class Words:
     """The `declared` names stay whole. If `is_closed`, the formula may have no others."""
 
     def __init__(
         self, text: str, tokens: list[Token], declared: Collection[str], *, is_closed: bool
     ) -> None:
-        self._text, self._tokens, self._declared = text, tokens, declared
+        self._text = text
+        self._tokens = tokens
+        self._declared = declared
         self._is_closed = is_closed
         alone = {t.text for t in tokens if t.is_name and is_letter(t.text)} - {*CONSTANTS}
         self._known = alone | {*declared}

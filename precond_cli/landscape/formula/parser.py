@@ -8,7 +8,7 @@ from precond_cli.errors import InputError, parameter
 from precond_cli.landscape.formula.grammar import Grammar
 from precond_cli.landscape.formula.graph import Graph
 from precond_cli.landscape.formula.heading import split_heading
-from precond_cli.landscape.formula.names import Words, is_built_in, stem
+from precond_cli.landscape.formula.names import Words, is_built_in, stem, with_sigmoids
 from precond_cli.landscape.formula.tokens import Token, plain_name, syntax_error, tokenize
 
 MAX_VARIABLES = 100
@@ -38,6 +38,7 @@ def parse(text: str, variables: Sequence[str] | None = None, data: Collection[st
         arguments = []
     reserved = {*listed, *arguments, *data}
     body = list(Words(text, body, reserved, is_closed=bool(listed or arguments[1:])).split())
+    body = with_sigmoids(body, reserved)
     names = {t.text for t in body if t.is_name and (t.text in reserved or not is_built_in(t.text))}
     columns = sorted(names & {*data} - {*listed}, key=natural_order)
     found = sorted(names - {*columns}, key=natural_order)
@@ -55,7 +56,9 @@ def parse(text: str, variables: Sequence[str] | None = None, data: Collection[st
     grammar = Grammar(text, body, graph, leaves, reserved)
     root, as_read, _ = grammar.formula()
     is_as_typed = "".join(text.replace("**", "^").split()).endswith(as_read.replace(" ", ""))
-    notes = dict.fromkeys([*grammar.notes, *[f"read as {as_read}"] * (not is_as_typed)])
+    notes = list(dict.fromkeys(grammar.notes))
+    if not is_as_typed:
+        notes.append(f"read as {as_read}")
     shown = " ".join(text.split())
     return Formula(shown, graph, root, tuple(ordered), tuple(columns), tuple(notes))
 

@@ -50,9 +50,12 @@ def _never_zero(graph: Graph, index: int) -> bool:
     """Such as exp(u), or 1 − tanh(u), which floats and intervals round to zero."""
     op, operands, _ = graph.nodes[index]
     shift: Fraction | int = 0
-    for first, second in (operands, operands[::-1]) if op == "add" else ():
-        if (number := graph.rational(first)) is not None:
-            shift, index = number, second
+    if op == "constant":
+        return index != graph.zero
+    if op == "add":
+        for first, second in (operands, operands[::-1]):
+            if (number := graph.rational(first)) is not None:
+                shift, index = number, second
     factor, index = graph.coefficient(index)
     op, _, function = graph.nodes[index]
     if op != "apply":
@@ -84,6 +87,11 @@ def _factor(graph: Graph, index: int, operands: list[_Product]) -> _Product:
         return _times(_Product(a.coefficient * b.coefficient, a.powers), b.powers)
     if op == "power":
         coefficient, powers = operands[0]
+        if detail.denominator != 1 and coefficient > 0 and list(powers.values()) in ([1], [-1]):
+            # (c·u)ᵖ is cᵖ·uᵖ, so that it can cancel against other powers of u.
+            [(base, sign)] = powers.items()
+            constant = {graph.constant(coefficient): detail} if coefficient != 1 else {}
+            return _times(_Product(1, constant), {base: sign * detail})
         if detail.denominator != 1 or not coefficient or abs(detail) > 64:
             return _Product(1, {inner[0]: detail})
         raised = {base: power * detail for base, power in powers.items()}

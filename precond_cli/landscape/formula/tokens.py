@@ -25,7 +25,12 @@ _NAMED = {"π": "pi", "Pi": "pi", "PI": "pi", "√": "sqrt", "∛": "cbrt"}
 FRACTIONS = "½⅓⅔¼¾"
 _LETTER = rf"(?![{_RAISED}{FRACTIONS}πˆ])[^\W\d_]"
 _UPRIGHT = r"\\(?:text|mathrm|mathit|mathcal|operatorname)"
+ACCENTS = ("hat", "bar", "tilde")
+_ACCENT = rf"\\(?:wide)?({'|'.join(ACCENTS)})(?![a-zA-Z])"
+_SYMBOL = rf"(?:\\[a-zA-Z]+|{_LETTER})"
 _SUBSCRIPT = rf"_\{{\ *(?:\w+|{_UPRIGHT}\{{\w+\}})\ *\}}"
+_INDEX = rf"(?:{_SUBSCRIPT}|_[0-9]+|_[a-zA-Z])"
+_BRACED = rf"\{{[ ]*{_SYMBOL}{_INDEX}?[ ]*\}}"
 _LIBRARY = r"(?:np|numpy|math|Math|torch|jnp|jax|tf|sp|sympy|scipy|special|nn|functional|F)\."
 _LAYOUT = r"left|right|[bB]igg?[lr]?|(?:display|text)style|q?quad|nonumber"
 _TOKEN = re.compile(
@@ -33,21 +38,27 @@ _TOKEN = re.compile(
       (?P<space>   \s+ | [$`~] | &(?==) | \\(?:{_LAYOUT})(?![a-zA-Z]) | \\[,:;!\ ()\[\]]
                    | \\(?:begin|end)\{{(?:equation|align)\*?\}} | [\u200b\u2061\u2062\ufeff] )
     | (?P<number>  (?:[0-9]+\.?[0-9]*|\.[0-9]+) (?:[eE][-+−]?[0-9]+)? )
+    | (?P<upright> (?: {_UPRIGHT}\{{ | \{{\\rm[ ]+ ) [a-zA-Z]+\}} {_INDEX}? )
     | (?P<raised>  [{_RAISED}]+ )
     | (?P<vulgar>  [{FRACTIONS}] )
     | (?P<sign>    \*\* | := | \.[*/^] | \\[{{}}] | \\(?:cdot|times|ast|div|[lr]?vert)(?![a-zA-Z])
                    | [-+*/^()\[\]{{}}|∣,=:@−–—‐‑·⋅×∗∙•÷∕⁄ˆ] )
     | \.(?P<method> [a-z]\w* ) (?=\()
     | (?P<command> (?:{_LIBRARY})+ \w+ )
-    | (?P<upright> {_UPRIGHT}\{{[a-zA-Z]+\}} (?: {_SUBSCRIPT} | _[0-9]+ | _[a-zA-Z] )? )
-    | (?P<tex>     \\[a-zA-Z]+ (?: {_SUBSCRIPT} | _[0-9]+ | _[a-zA-Z] )? )
+    | (?P<accent>  {_ACCENT} [ ]* (?: {_SYMBOL} | {_BRACED} | \{{ [ ]* {_BRACED} [ ]* \}} )
+                   {_INDEX}? )
+    | (?P<tex>     \\[a-zA-Z]+ {_INDEX}? )
     | (?P<word>    [π√∛]
                    | {_LETTER} (?: {_LETTER} | [0-9] | _(?!\{{) | \[[0-9]+\] )* (?:{_SUBSCRIPT})? )
     """,
     re.VERBOSE,
 )
 # LaTeX's braces are invisible, and editors put them around brackets and before subscripts.
-_IDLE_BRACES = re.compile(r"\{([()\[\]|])\}|(?<!\^)\{(\\?[a-zA-Z]+)\}(?=_)")
+_IDLE_BRACES = re.compile(r"\{([()\[\]|])\}|(?<!\^)\{ *(\\?[a-zA-Z]+)\}(?=_)")
+_BOLD = r"bf|mathbf|boldsymbol|bm"
+# {\rm word} is left, since it holds the word together.
+_FONT = re.compile(rf"\\(?:{_BOLD}|it|sf|cal|mathsf|rm(?! +[a-zA-Z]+\}}))(?![a-zA-Z])")
+_TRANSPOSE = re.compile(r"\^\s*\{?\s*(?:\\[a-z]+[ {])?T(?![a-z])")
 
 Kind = Literal["number", "word", "name", "command", "method", "sign", "end"]
 
@@ -74,21 +85,32 @@ def syntax_error(text: str, position: int, cause: str, advice: str = "") -> Inpu
 
 
 def plain_name(name: str) -> str:
-    """The spelling under which a name is known: w₁ is w1, and w_{1} is w_1."""
-    name = re.sub(rf"{_UPRIGHT}|[\\{{}} ]", "", re.sub("log(?=[₀-₉])", "log_", name))
+    """The spelling under which a name is known: w₁ is w1, w_{1} is w_1, and \\hat{y} is y_hat."""
+    name = re.sub(rf"{_ACCENT}[ {{]*({_SYMBOL})", r"\2_\1", name)
+    name = re.sub(rf"{_UPRIGHT}|\\rm |[\\{{}} ]", "", re.sub("log(?=[₀-₉])", "log_", name))
     return _NAMED.get(name) or unicodedata.normalize("NFKC", name)
 
 
 def tokenize(text: str) -> list[Token]:
     if len(text) > MAX_LENGTH:
         raise InputError(f"the formula is longer than the limit of {MAX_LENGTH:,} characters")
-    bare = _IDLE_BRACES.sub(lambda found: f"  {found[1] or found[2]}", text)
+    # Whatever is dropped leaves spaces, so that positions stay those of the typed text.
+    bare = _without_fonts(text)
+    bare = _IDLE_BRACES.sub(lambda found: (found[1] or found[2]).rjust(len(found[0])), bare)
     ending = re.search(r"[.,;](?=(?:[\s$`}]|\\[\])]|\\end\{\w+\*?\})*$)", bare[-60:])
     if ending:  # Of the sentence or the statement that held the formula.
         at = len(bare) - len(ending.string) + ending.start()
         bare = f"{bare[:at]} {bare[at + 1 :]}"
     length = len(text.rstrip())
     return [*_scan(bare), Token("end", "", length, length)]
+
+
+def _without_fonts(text: str) -> str:
+    transpose = _TRANSPOSE.search(text)
+    if transpose and re.search(rf"\\(?:{_BOLD})", text):
+        advice = "variables are numbers, so write a product of vectors out:"
+        raise syntax_error(text, transpose.start(), "this could be a transpose", advice)
+    return _FONT.sub(lambda found: " " * len(found[0]), text)
 
 
 def _scan(text: str) -> Iterator[Token]:
@@ -103,7 +125,7 @@ def _scan(text: str) -> Iterator[Token]:
                 yield Token("number", found.replace("−", "-"), position, end)
             case "word":
                 yield Token("word", plain_name(found), position, end)
-            case "upright":
+            case "upright" | "accent":
                 yield Token("name", plain_name(found), position, end)
             case "command" | "tex":
                 name = re.sub("^[dtc]frac$", "frac", plain_name(found.rpartition(".")[2]))

@@ -1,14 +1,15 @@
 """A loss as the search and gradient descent see it, its equations, and the loss of a formula."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from precond_cli.errors import InputError
+from precond_cli.errors import InputError, parameter
 from precond_cli.landscape.arithmetic.floats import Array, Floats, Mask, evaluate, row_count
 from precond_cli.landscape.arithmetic.intervals import Interval, enclose, outward
 from precond_cli.landscape.arithmetic.primitives import PRIMITIVES
@@ -16,13 +17,16 @@ from precond_cli.landscape.formula import derivatives
 from precond_cli.landscape.formula.derivatives import jacobian
 from precond_cli.landscape.formula.graph import Graph, Program
 from precond_cli.landscape.formula.parser import Formula, parse
+from precond_cli.landscape.formula.rescale import rescaled, rescaled_equations
 from precond_cli.landscape.formula.simplify import averaged, essential
+from precond_cli.landscape.formula.tokens import ACCENTS
 
 # Beyond these, one step in high precision takes over a few hundredths of a second.
 _MAX_PRECISE_OPERATIONS = 60_000
 _MAX_PRECISE_ROWS = 64
 _MAX_PRECISE_UNKNOWNS = 24
 _MAX_EXPONENT = 30
+_MAX_RESCALED_STEPS = 1000  # Rescaling makes a program several times as long.
 
 
 class System(Protocol):
@@ -40,7 +44,10 @@ class Equations:
     def __init__(
         self, graph: Graph, nodes: list[int], unknowns: int, columns: Sequence[Array]
     ) -> None:
-        self.graph, self.nodes, self.unknowns, self.columns = graph, nodes, unknowns, columns
+        self.graph = graph
+        self.nodes = nodes
+        self.unknowns = unknowns
+        self.columns = columns
         self.residuals = Program(graph, nodes)
 
     @cached_property
@@ -61,13 +68,22 @@ class Equations:
         small = self.unknowns <= _MAX_PRECISE_UNKNOWNS and self.cost[1] <= _MAX_PRECISE_OPERATIONS
         return small and row_count(self.columns) <= _MAX_PRECISE_ROWS
 
-    def underflows(self, point: Array) -> bool:
+    def leaves_range(self, points: Array) -> bool:
+        """Whether some step overflows or underflows at one of the points."""
         try:
-            with np.errstate(all="ignore", under="raise"):
-                self.residuals.run(Floats(self.columns), list(point[:, None, None]))
+            with np.errstate(all="ignore", under="raise", over="raise"):
+                self.residuals.run(Floats(self.columns), list(points.T[:, :, None]))
         except FloatingPointError:
             return True
         return False
+
+    @cached_property
+    def rescaled(self) -> "Equations | None":
+        """Equations with the same solutions, which stay in range. None if these are too long."""
+        if self.with_jacobian.size > _MAX_RESCALED_STEPS:
+            return None
+        nodes = rescaled_equations(self.graph, self.nodes, self.unknowns)
+        return Equations(self.graph, nodes, self.unknowns, self.columns)
 
     def is_tame(self, points: Array) -> Mask:
         """Far out, an exponential swamps the terms beside it, and the rest can cancel falsely."""
@@ -132,10 +148,14 @@ class Loss(ABC):
 class FormulaLoss(Loss):
     def __init__(self, formula: Formula, data: Mapping[str, Array]) -> None:
         """`data` holds a 1-D array for each of the formula's columns, all of one length."""
-        self.text, self.variables, self.notes = formula.text, formula.variables, formula.notes
+        self.text = formula.text
+        self.variables = formula.variables
+        self.notes = formula.notes
         if not self.variables:
             raise InputError("the formula has no variables", hint=next(iter(self.notes), None))
-        self.graph, self._body, self._formula = formula.graph, formula.root, formula
+        self.graph = formula.graph
+        self._body = formula.root
+        self._formula = formula
         if formula.columns:
             self.notes += (f"taken from the data: {', '.join(formula.columns)}",)
         self._data = [data[name] for name in formula.columns]
@@ -166,7 +186,25 @@ class FormulaLoss(Loss):
         return derivatives.jacobian(self.graph, [node], len(self.variables))[0]
 
     def values(self, points: Array) -> Array:
-        return evaluate(self.value_program, points, self.columns)[:, 0]
+        values = evaluate(self.value_program, points, self.columns)[:, 0]
+        failed = ~np.isfinite(values)
+        if failed.any() and self.rescaled:
+            again = evaluate(self.rescaled.value_program, points[failed], self.rescaled.columns)
+            values[failed] = np.where(np.isfinite(again[:, 0]), again[:, 0], values[failed])
+        return values
+
+    @cached_property
+    def rescaled(self) -> "FormulaLoss | None":
+        """The same loss, for where only a part of it overflows. None if that would not help."""
+        if self.value_program.size > _MAX_RESCALED_STEPS:
+            return None
+        body = rescaled(self.graph, self._body, len(self.variables))
+        if body == self._body:
+            return None
+        columns = dict(zip(self._formula.columns, self._data, strict=True))
+        twin = FormulaLoss(replace(self._formula, root=body), columns)
+        twin.rescaled = None
+        return twin
 
     @cached_property
     def _descent_program(self) -> Program:
@@ -174,7 +212,12 @@ class FormulaLoss(Loss):
         return Program(self.graph, [self.graph.mean(node) for node in outputs])
 
     def value_and_gradient(self, point: Array, rows: Rows = ALL_ROWS) -> tuple[float, Array]:
-        result = evaluate(self._descent_program, point[None], [c[rows] for c in self._data])[0]
+        columns = [column[rows] for column in self._data]
+        [result] = evaluate(self._descent_program, point[None], columns)
+        if not np.isfinite(result).all() and self.rescaled:
+            [again] = evaluate(self.rescaled._descent_program, point[None], columns)
+            if np.isfinite(again).all():
+                result = again
         return float(result[0]), result[1:]
 
     @cached_property
@@ -199,15 +242,18 @@ class FormulaLoss(Loss):
         return bool(self.domain(outward(point[None], point[None]))[0][0])
 
     def underflows_at(self, point: Array) -> bool:
-        return self.stationary.underflows(point)
+        return self.stationary.leaves_range(point[None])
 
     def domain(self, boxes: Interval) -> tuple[Mask, Mask]:
         """Whether the loss is smooth throughout each box, and whether it is nowhere defined."""
         shares = enclose(self._guard_shares, boxes, self.columns).low
-        positive, negative, half_row = shares[:, 0::2], shares[:, 1::2], 0.5 / max(self.rows, 1)
+        positive, negative = shares[:, 0::2], shares[:, 1::2]
+        half_row = 0.5 / max(self.rows, 1)
         one_sided = np.array([guard.kind in ("root", "log") for guard in self.guards], dtype=bool)
-        smooth = positive + np.where(one_sided, 0, negative) > 1 - half_row
-        return smooth.all(axis=1), (one_sided & (negative > half_row)).any(axis=1)
+        smooth = (positive + np.where(one_sided, 0, negative) > 1 - half_row).all(axis=1)
+        if not smooth.all() and self.rescaled:  # A guard that underflows only seems to be zero.
+            smooth[~smooth], _ = self.rescaled.domain(boxes.pick(~smooth))
+        return smooth, (one_sided & (negative > half_row)).any(axis=1)
 
 
 _MAX_COLUMNS = 1000
@@ -237,6 +283,8 @@ def formula_loss(
                 )
     offered |= arrays
     formula = parse(text, variables, offered)
+    if variables is None:
+        _check_accents(formula, offered)
     columns = {name: _as_column(name, checked(name, offered[name])) for name in formula.columns}
     lengths = {name: len(column) for name, column in columns.items() if column.ndim}
     if len(set(lengths.values())) > 1:
@@ -244,6 +292,21 @@ def formula_loss(
         raise InputError(f"the data's arrays differ in their numbers of rows: {counts}")
     rows = max(lengths.values(), default=1)
     return FormulaLoss(formula, {name: np.broadcast_to(c, rows) for name, c in columns.items()})
+
+
+def _check_accents(formula: Formula, offered: Collection[str]) -> None:
+    """Some write ŷ for the data's y, and others for a variable beside it."""
+    for name in formula.variables:
+        letter, _, accent = name.partition("_")
+        if accent not in ACCENTS:
+            continue
+        for column in (letter + accent, "ŷ" if name == "y_hat" else name, letter):
+            if column in offered and column not in formula.columns:
+                raise InputError(
+                    f"{name} could be a variable, or the data's {column}",
+                    where="formula",
+                    hint=f"write {column}, or list {name} in {parameter('variables')}",
+                )
 
 
 def _as_column(name: str, array: Array) -> Array:

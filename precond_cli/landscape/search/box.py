@@ -5,6 +5,7 @@ is then proven by intervals too, or confirmed in high precision, or dropped.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,20 +43,30 @@ _MAX_LEVELS = 4
 _MANY = 20
 _MAX_PROOF_CALLS = 3_000_000
 _MAX_BRANCHED = 6  # Variables, for telling branches apart without high precision.
+_RANGE_SAMPLES = 100
+_OVERFLOWED = "numbers overflowed or underflowed in the search, so it may have missed points"
+
+
+class Searched(NamedTuple):
+    points: list[Point]
+    complete: bool  # Whether they are proven to be all.
+    notes: tuple[str, ...]  # On what overflowed.
 
 
 class Search:
     def __init__(self, loss: FormulaLoss, box: Interval, budget: Budget, seed: int) -> None:
-        self.loss, self.box, self.budget = loss, box, budget
+        self.loss = loss
+        self.box = box
+        self.budget = budget
         self.rng = np.random.default_rng(seed)
         self.pruner = Pruner(loss, box)
         self.units = (box.high - box.low) / 10
         self.unproven: list[Point] = []
         self._hole = 0.0  # The reach of a cube that has been searched already.
+        self._too_large: list[Point] = []  # Critical points whose figures no float holds.
 
-    def run(self) -> tuple[list[Point], bool]:
-        """The points, and whether they are proven to be all."""
-        self._prune(min(_FIRST_SECONDS, self.budget.seconds / 4))
+    def run(self) -> Searched:
+        self._prune_first(min(_FIRST_SECONDS, self.budget.seconds / 4))
         if not self.pruner.complete:
             self._explore(self._extrema())
         if len(self.pruner.pending.low) and not self.budget.exhausted:
@@ -66,7 +77,7 @@ class Search:
                 self._explore(np.empty((0, len(self.units))))
         return self._conclude()
 
-    def run_outside(self, hole: float, known: list[Point]) -> tuple[list[Point], bool]:
+    def run_outside(self, hole: float, known: list[Point]) -> Searched:
         """The same for the shell around a cube, without the points and continua that are known.
 
         Most shells are empty, so this gives up early where pruning makes no headway.
@@ -74,26 +85,34 @@ class Search:
         self._hole, self.unproven = hole, [point for point in known if point.continuum]
         self.pruner.leave_out(hole)
         seconds = _FIRST_SECONDS / (6 if self.unproven else 1) * (4 if len(known) > _MANY else 1)
-        roots = -1
+        self._prune_first(min(seconds, 0.7 * self.budget.seconds))
+        roots = 0
         while len(self.pruner.pending.low) and len(self.pruner.roots.low) > roots:
             roots = len(self.pruner.roots.low)
-            self._prune(min(seconds, 0.7 * self.budget.seconds))
             seconds *= 4
+            self._prune(min(seconds, 0.7 * self.budget.seconds))
         if not self.pruner.complete:
             self._explore(np.empty((0, len(self.units))))
-        points, complete = self._conclude()
+        searched = self._conclude()
         places = np.reshape([point.at for point in known], (-1, len(self.units)))
         places = places[abs(places).max(axis=1, initial=0) > 0.999 * hole]  # On the shared edge.
-        outside = (p for p in points if abs(np.array(p.at)).max() > (1 - 1e-12) * hole)
-        return [p for p in outside if not self._same_place(places, np.array(p.at)).any()], complete
+        outside = (p for p in searched.points if abs(np.array(p.at)).max() > (1 - 1e-12) * hole)
+        fresh = [p for p in outside if not self._same_place(places, np.array(p.at)).any()]
+        return searched._replace(points=fresh)
 
-    def _conclude(self) -> tuple[list[Point], bool]:
+    def _conclude(self) -> Searched:
         proven, lost = self._proven_points()
+        notes = []
+        if self._too_large:
+            place = ", ".join(f"{x:.6g}" for x in self._too_large[0].at or ())
+            notes.append(f"the critical point at ({place}) is not listed: its figures overflow")
+        if self._is_out_of_range():
+            notes.append(_OVERFLOWED)
         if self.pruner.complete:
-            return proven, not lost
+            return Searched(proven, complete=not lost, notes=tuple(notes))
         known = np.array([point.at for point in proven]).reshape(-1, len(self.units))
         fresh = [p for p in self.unproven if not self._same_place(known, np.array(p.at)).any()]
-        return proven + fresh, False
+        return Searched(proven + fresh, complete=False, notes=tuple(notes))
 
     def _share_for_pruning(self) -> float:
         """Of the budget. It is small where a proof is impossible, or in 2-D, where one is quick."""
@@ -105,6 +124,26 @@ class Search:
         with self.budget.portion(seconds) as allowance:
             self.pruner.run(allowance)
 
+    def _prune_first(self, seconds: float) -> None:
+        """Where floats run out of range, go on with rescaled equations if they leave less."""
+        self._prune(seconds)
+        system = self.loss.stationary.rescaled if self._is_out_of_range() else None
+        if system is None:
+            return
+        plain, self.pruner = self.pruner, Pruner(self.loss, self.box, system)
+        if self._hole:
+            self.pruner.leave_out(self._hole)
+        self._prune(4 * seconds)  # They are several times as long.
+        if self.pruner.share_left >= plain.share_left:
+            self.pruner = plain
+
+    def _is_out_of_range(self) -> bool:
+        """Whether the equations overflow or underflow in the boxes that are left."""
+        places = self.pruner.leftover.middle
+        if not len(places):
+            return False
+        return self.loss.stationary.leaves_range(places[:: len(places) // _RANGE_SAMPLES + 1])
+
     def _same_place(self, points: Array, other: Array) -> Mask:
         same: Mask = (abs(points - other) <= 1e-12 * abs(other).max()).all(axis=1)
         return same
@@ -113,11 +152,17 @@ class Search:
         """With the number of roots left without a verdict, by overflow or for lack of time."""
         roots = self.pruner.distinct_roots()
         points: list[Point] = []
-        for x, point in zip(roots.middle, classify_proven(self.loss, roots), strict=True):
+        verdicts = classify_proven(self.loss, roots)
+        if None in verdicts and self.loss.rescaled:  # Perhaps the Hessian overflowed.
+            again = classify_proven(self.loss.rescaled, roots)
+            verdicts = [first or second for first, second in zip(verdicts, again, strict=True)]
+        for x, point in zip(roots.middle, verdicts, strict=True):
             if point is None and not (points and self.budget.overdrawn):
                 point = self._confirm(self.loss.stationary, x)
                 point = point or classify_rounded(self.loss, x, self.budget)
-            if point and point.representable and point.kind is not Kind.NOT_CRITICAL:
+            if point and not point.representable:
+                self._too_large.append(point)
+            elif point and point.kind is not Kind.NOT_CRITICAL:
                 points.append(point)
         return points, len(roots.low) - len(points)
 
@@ -142,7 +187,7 @@ class Search:
 
     def _unproven_hits(self, boxes: Interval, extrema: Array) -> Array:
         """Newton's hits, less those that intervals can now prove or rule out."""
-        system = self.loss.stationary
+        system = self.pruner.system
         levels = sorted({p.value or 0 for p in self.unproven if p.continuum})[:_MAX_LEVELS]
         starts = _STARTS // (4 if self._hole else 1)
         hits = np.concatenate([extrema, self._hits(system, boxes, starts // (4 if levels else 1))])
@@ -150,9 +195,11 @@ class Search:
             away = self._hits(Repelled(self.loss, level), boxes, starts // len(levels))
             hits = np.concatenate([away, hits])
         if self._hole:
-            hits = self._news(hits[system.is_tame(hits)], levels)
+            hits = self._news(hits, levels)
         if self.pruner.calls_per_proof < _MAX_PROOF_CALLS:
             hits = hits[~self.pruner.prove(Interval(hits, hits))]
+        if self._hole:
+            hits = hits[self.loss.stationary.is_tame(hits)]
         around = outward(hits - 1e-2 * self.units, hits + 1e-2 * self.units)
         possible: Mask = enclose(system.residuals, around, self.loss.columns).holds_zero().all(1)
         return hits[possible]
@@ -293,7 +340,10 @@ class Search:
             point = classify(self.loss, root[:n], self.budget)
         except Undefined:
             return None
-        if point.kind is Kind.NOT_CRITICAL or not point.representable:
+        if point.kind is Kind.NOT_CRITICAL:
+            return None
+        if not point.representable:
+            self._too_large.append(point)
             return None
         if system is self.loss.stationary:
             return point

@@ -16,9 +16,10 @@ from precond_cli.landscape.search.box import Search
 from precond_cli.landscape.search.newton import Newton
 
 FIRST_REACH = 5.0
-_REACHES = (100.0, 1e4, 1e6, 1e9, 1e12, 1e15)
+_REACHES = (100.0, 1e4, 1e6, 1e9, 1e12, 1e15, 1e18, 1e21, 1e24, 1e30, 1e40, 1e60, 1e80, 1e100)
 _LAST_BESIDE_A_CONTINUUM = 1e4
 _LAST_UNPROVEN = 1e6
+_LAST_IN_VAIN = 1e30
 _FAR = 1e5
 _DOUBLED = [FIRST_REACH * 2**k for k in range(1, 15)]
 
@@ -36,12 +37,21 @@ class Found(NamedTuple):
     complete: bool
     reach: float
     beyond: Beyond
+    notes: tuple[str, ...]
+    is_shell_proven: bool  # Whether the outermost part is, whatever holds within it.
 
 
 def search_everywhere(loss: FormulaLoss, seconds: float, seed: int) -> Found:
     """The shells together get as much time again as the first box."""
-    search = Search(loss, _cube(loss, FIRST_REACH), Budget(seconds), seed)
-    found = Found(*search.run(), FIRST_REACH, Beyond.UNKNOWN)
+    first = Search(loss, _cube(loss, FIRST_REACH), Budget(seconds), seed).run()
+    found = Found(
+        points=first.points,
+        complete=first.complete,
+        reach=FIRST_REACH,
+        beyond=Beyond.UNKNOWN,
+        notes=first.notes,
+        is_shell_proven=first.complete,
+    )
     budget = Budget(seconds)
     if _repeats(loss, budget):
         for wider in _widened(loss, found, _DOUBLED, budget, seed):
@@ -53,15 +63,23 @@ def search_everywhere(loss: FormulaLoss, seconds: float, seed: int) -> Found:
     reaches = sorted({min(reach, enough) for reach in _REACHES if enough > FIRST_REACH})
     for wider in _widened(loss, found, reaches, budget, seed):
         # A shell that is neither proven nor adds a point does not spoil the proof within it.
-        if wider.complete or not best.complete or len(wider.points) > len(best.points):
-            best = wider
+        keeps_proof = best.complete and not wider.complete and len(wider.points) == len(best.points)
+        best = best._replace(notes=wider.notes) if keeps_proof and best.points else wider
         if wider.complete and none_beyond(loss, wider.reach, bounds):
             return wider._replace(beyond=Beyond.NONE)
-        has_continuum = any(point.continuum for point in wider.points)
-        last = _LAST_BESIDE_A_CONTINUUM if has_continuum else _LAST_UNPROVEN
-        if not wider.complete and wider.reach >= last:
+        if wider.reach >= _last_reach(wider):
             break
     return best
+
+
+def _last_reach(found: Found) -> float:
+    """Shells that are proven cost little. Others are worth it only while nothing is found."""
+    if any(point.continuum for point in found.points):
+        return _LAST_BESIDE_A_CONTINUUM
+    if found.is_shell_proven:
+        return _REACHES[-1]
+    has_overflowed = bool(found.notes)
+    return _LAST_UNPROVEN if found.points or has_overflowed else _LAST_IN_VAIN
 
 
 def _cube(loss: FormulaLoss, reach: float) -> Interval:
@@ -78,8 +96,15 @@ def _widened(
             return
         with budget.portion(0.8 * budget.seconds) as allowance:
             search = Search(loss, _cube(loss, reach), allowance, seed)
-            fresh, complete = search.run_outside(found.reach, found.points)
-        found = Found(found.points + fresh, found.complete and complete, reach, Beyond.UNKNOWN)
+            shell = search.run_outside(found.reach, found.points)
+        found = Found(
+            points=found.points + shell.points,
+            complete=found.complete and shell.complete,
+            reach=reach,
+            beyond=Beyond.UNKNOWN,
+            notes=tuple(dict.fromkeys(found.notes + shell.notes)),
+            is_shell_proven=shell.complete,
+        )
         yield found
 
 

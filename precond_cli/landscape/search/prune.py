@@ -11,7 +11,7 @@ import numpy as np
 from precond_cli.landscape.arithmetic.floats import EPSILON, Array, Mask
 from precond_cli.landscape.arithmetic.intervals import Interval, enclose, join, outward
 from precond_cli.landscape.budget import Budget
-from precond_cli.landscape.losses.loss import FormulaLoss
+from precond_cli.landscape.losses.loss import Equations, FormulaLoss
 
 MAX_ROOTS = 20_000
 _SMALL = 1e-6  # A box this narrow, for its place, is tested for a single root,
@@ -33,8 +33,11 @@ class _Step(NamedTuple):
 class Pruner:
     """Keeps the boxes that may still hold unknown critical points, and the roots proven so far."""
 
-    def __init__(self, loss: FormulaLoss, box: Interval) -> None:
-        self.loss, self.box, self.system = loss, box, loss.stationary
+    def __init__(self, loss: FormulaLoss, box: Interval, system: Equations | None = None) -> None:
+        """`system` has the same solutions as the loss's own equations, which are the default."""
+        self.loss = loss
+        self.box = box
+        self.system = system or loss.stationary
         self.size = len(loss.variables)
         self.pending = box.reshape(1, self.size)
         self.abandoned = self.roots = self.pending.pick(slice(0))
@@ -47,6 +50,11 @@ class Pruner:
     @property
     def leftover(self) -> Interval:
         return join([self.pending, self.abandoned])
+
+    @property
+    def share_left(self) -> float:
+        """Of the box's volume."""
+        return float((self.leftover.radius / self.box.radius).prod(axis=1).sum())
 
     def leave_out(self, hole: float) -> None:
         """Keep only the slabs around a cube of this reach."""
@@ -98,7 +106,8 @@ class Pruner:
         (low, high), empty, influence = self._step(boxes)
         shrunk = Interval(np.fmax(boxes.low, low), np.fmin(boxes.high, high))
         alive = ~empty & (shrunk.low <= shrunk.high).all(axis=1)
-        boxes, shrunk, influence = boxes.pick(alive), shrunk.pick(alive), influence[alive]
+        boxes, shrunk = boxes.pick(alive), shrunk.pick(alive)
+        influence = influence[alive]
         widths = self._widths(shrunk).max(axis=1)
         unsettled = np.ones(len(widths), dtype=bool)
         if (small := widths < _SMALL).any():
@@ -124,13 +133,15 @@ class Pruner:
         return boxes
 
     def _step(self, boxes: Interval) -> _Step:
-        n, count, columns = self.size, len(boxes.low), self.loss.columns
+        count, n = boxes.low.shape
+        columns = self.loss.columns
         m, r = boxes.middle, boxes.radius[:, :, None]
         at_middle = enclose(self.system.residuals, Interval(m, m), columns).reshape(count, n, 1)
         slopes = enclose(self.system.with_jacobian, boxes, columns).pick(np.s_[:, n:])
         slopes = slopes.reshape(count, n, n)
         smooth, undefined = self.loss.domain(boxes)
-        F, dF, J, dJ = at_middle.middle, at_middle.radius, slopes.middle, slopes.radius
+        F, dF = at_middle.middle, at_middle.radius
+        J, dJ = slopes.middle, slopes.radius
 
         rounding = 4 * (n + 2) * EPSILON  # Covers the products and sums below.
         bound = abs(J) + dJ
