@@ -100,6 +100,7 @@ class Point:
     smooth: bool = True  # False at a kink, which has no Hessian.
     exact: tuple[str, ...] | None = None  # `at` as formulas, such as 4/3.
     distance: float | None = None  # For a dumped Hessian: the length of Newton's step.
+    too_small: int | None = None  # For a dumped Hessian: how many eigenvalues decide nothing.
 
     @property
     def classification(self) -> Classification:

@@ -4,6 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from precond_cli import InputError
+from precond_cli.formats.storage.arrays import MemoryArray, element_of
+from precond_cli.jobs.nested import with_blocks_joined
+from tests.formats.forms import read_one
+
 SAMPLES = Path(__file__).parents[2] / "sample_data"
 DUMPS = Path(__file__).parents[1] / "data" / "hessians"
 
@@ -116,3 +121,75 @@ def test_refusals(precond, H, g, cause):
     np.save("H.npy", H)
     np.save("g.npy", g)
     assert cause in precond("hessian", "--matrix", "H.npy", "--gradient", "g.npy", code=2).stderr
+
+
+def test_a_tuple_of_blocks_is_one_saddle(precond):
+    [point] = precond.json(
+        "hessian", "--matrix", DUMPS / "blocks.pt", "--expect", "minimum", code=1
+    )
+    assert (point["kind"], point["eigenvalues"]) == ("saddle", pytest.approx([5, 5, -1, -1]))
+
+
+def test_nested_hessians_and_gradients_are_pytorchs_flat_ones(precond):
+    dump = DUMPS / "nested.pt"
+    H, g = (read_one(f"{dump}:{name}/flat", min_dims=1).astype(float) for name in "Hg")
+    points = precond.json("hessian", "--matrix", f"{dump}:H", "--gradient", f"{dump}:g")
+    assert [point["name"] for point in points] == ["H/dict", "H/tuple", "H/flat", *["H/vmap"] * 2]
+    points[-1:] = precond.json(
+        "hessian", "--matrix", f"{dump}:H/flat", "--gradient", f"{dump}:g/tuple"
+    )
+    for point in points:
+        spectrum = np.linalg.eigvalsh(H)[::-1]
+        assert point["eigenvalues"] == pytest.approx(spectrum, abs=1e-6)
+        assert point["distance"] == pytest.approx(np.linalg.norm(np.linalg.solve(H, g)), rel=1e-4)
+        # It is not at rest, and still has its way down.
+        assert (point["kind"], point["minimum_ratio"]) == ("not-critical", (spectrum > 0).mean())
+        assert f"the gradient's length is {np.linalg.norm(g):.3g}" in point["reason"]
+        assert point["escape"] @ H @ point["escape"] == pytest.approx(spectrum[-1], rel=1e-5)
+        assert point["escape"] @ g < 0
+
+
+def grid(**changes):
+    blocks = {"0/0": 2, "0/1": 3, "1/0": 3, "1/1": 2} | changes
+    return [
+        named(name, factor * np.eye(2)) for name, factor in blocks.items() if factor is not None
+    ]
+
+
+def named(name, values):
+    array = MemoryArray.of(values, element_of(values.dtype))
+    array.path, array.name = "H.npz", name
+    return array
+
+
+@pytest.mark.parametrize(
+    ("changes", "layout", "sizes"),
+    [
+        ({}, None, [4]),
+        ({"other": 1}, None, [4, 2]),
+        ({}, "stack", [2] * 4),
+        ({"1/0": 1}, None, [2] * 4),
+        ({"2/0": 3, "2/1": 3}, None, [2] * 6),
+        ({"0/1": None, "1/0": None}, None, [2] * 2),
+        ({"1/0": 3.01}, "autodiff", [4]),
+    ],
+)
+def test_only_blocks_are_joined(changes, layout, sizes):
+    assert [H.shape[0] for H in with_blocks_joined(grid(**changes), layout)] == sizes
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"), [({"1/0": None}, "1/0 is missing"), ({"1/0": 3.01}, "or separate")]
+)
+def test_doubtful_blocks_are_refused(changes, cause):
+    with pytest.raises(InputError, match=cause):
+        with_blocks_joined(grid(**changes), None)
+
+
+def test_printed_decimals_make_no_saddle(precond):
+    A = np.random.default_rng(1).normal(size=(6, 3)).round(4)
+    np.savetxt("printed.csv", A @ A.T, fmt="%.3f", delimiter=",")
+    report = precond("hessian", "--matrix", "printed.csv", "--expect", "undecided").stdout
+    assert "0.5 (+ / 0 / -: 3 / 3 / 0); 3 too small to decide anything" in report
+    assert "rounded to 3 decimals" in report
+    precond("hessian", "--matrix", "printed.csv", "--zero-tolerance", 0, "--expect", "saddle")

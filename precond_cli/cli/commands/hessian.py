@@ -63,7 +63,8 @@ Layout = Annotated[
         "--layout",
         group=_DUMPS,
         metavar="stack|autodiff|blocks",
-        help="A 4-D array is a stack, one (m, n, m, n), or one (atoms, atoms, 3, 3).",
+        help="A 4-D array is a stack, one (m, n, m, n), or one (atoms, atoms, 3, 3). "
+        "With stack, nested blocks are not joined.",
     ),
 ]
 ZeroTolerance = Annotated[

@@ -34,7 +34,10 @@ class DumpReporter(Reporter[list[Point]]):
             checks = {"gradient_assumed_zero": points[0].gradient is None, "device": done.device}
             pairs = zip(describe.identities(done), points, strict=True)
             self.out.records(
-                source | point.as_json() | {"distance": point.distance} | checks
+                source
+                | point.as_json()
+                | {"distance": point.distance, "too_small": point.too_small}
+                | checks
                 for (source, _), point in pairs
             )
         if self.out.wants_text:
@@ -54,12 +57,13 @@ class DumpReporter(Reporter[list[Point]]):
             return
         self._in_array.update((point.kind, 0) for point in points)
         for index, point in zip(batching.indices(done.first, done.count), points, strict=True):
-            figures = ratio(point), signs(point), spectrum(point, 4)
+            figures = ratio(point), signs(point), f"{point.too_small:,}", spectrum(point, 4)
             self._lines.append([",".join(map(str, index)), point.kind.value, *figures])
             if point.kind is Kind.UNDECIDED and not self._doubt:
                 self._doubt = f"At [{self._lines[-1][0]}], the first undecided: {point.reason}."
         if done.is_last or len(self._lines) >= _LINES_AT_ONCE:
-            out.table(["index", "kind", "min ratio", "+ / 0 / -", "eigenvalues"], self._lines)
+            headers = ["index", "kind", "min ratio", "+ / 0 / -", "too small", "eigenvalues"]
+            out.table(headers, self._lines)
             self._lines.clear()
         if done.is_last:
             out.line(f"Found {tally(self._in_array)}.")

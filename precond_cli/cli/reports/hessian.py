@@ -34,7 +34,8 @@ def describe(kind: Kind, continuum: int = 0, *, plural: bool = False) -> str:
     """The kind, with the shape of its continuum: "curve of minima"."""
     several = _PLURALS.get(kind, f"{kind.value} points")
     if continuum:
-        return f"{_SHAPES.get(continuum, f'{continuum}-D set')}{'s' * plural} of {several}"
+        shape = _SHAPES.get(continuum, f"{continuum}-D set")
+        return f"{shape}s of {several}" if plural else f"{shape} of {several}"
     return several if plural else kind.value
 
 
@@ -132,7 +133,8 @@ def _show_summary(report: Report, points: Sequence[Point]) -> None:
     """By loss and minimum ratio. With many variables, the coordinates tell a reader little."""
     rows = Counter((number(p.value or 0, 6), ratio(p), p.kind.value, signs(p)) for p in points)
     headers = ["loss", "min ratio", "kind", "eigenvalues + / 0 / -", "points"]
-    width = len(headers) - (len(rows) == len(points))
+    has_repeats = len(rows) < len(points)
+    width = len(headers) if has_repeats else len(headers) - 1
     cells = [[*row, f"{count:,}"][:width] for row, count in rows.items()]
     report.table(headers[:width], cells[:_MAX_ROWS])
     _mention_hidden(report, len(rows))
@@ -173,6 +175,9 @@ def _show_conclusion(
         report.line(
             f"Search only: the box may hold {'others' if result.points else 'some'}.", "yellow"
         )
+    if result.beyond == "unknown":
+        advice = "there may be points beyond it; --box sets the range"
+        report.line(f"The search stopped at this box, and {advice}.", "yellow")
     if not result.points and result.beyond is None:
         report.line("--box sets a wider range to search.", "dim")
 
@@ -200,7 +205,8 @@ def show_point(report: Report, point: Point, curvature: Sequence[tuple[str, str]
         fields += [("" if i else "Hessian", line) for i, line in enumerate(lines)]
     if point.eigenvalues:
         fields.append(("eigenvalues", spectrum(point, 10)))
-        fields.append(("minimum ratio", f"{ratio(point)} (+ / 0 / -: {signs(point)})"))
+        doubt = f"; {point.too_small:,} too small to decide anything" if point.too_small else ""
+        fields.append(("minimum ratio", f"{ratio(point)} (+ / 0 / -: {signs(point)}){doubt}"))
     fields += curvature
     notes = ["degenerate"] if point.degenerate and point.kind is not Kind.NOT_CRITICAL else []
     notes += [f"on a continuum of dimension {point.continuum}"] if point.continuum else []
