@@ -17,6 +17,7 @@ from precond_cli.fisher.diagnostics import (
     spread,
 )
 from precond_cli.fisher.method import Method
+from precond_cli.fisher.outliers import longest_rows
 from precond_cli.fisher.panels import WritePanel, stream
 from precond_cli.fisher.solve import solve
 from precond_cli.fisher.stack import Stack
@@ -43,6 +44,8 @@ class Summary(NamedTuple):
     row_lambda: NDArray[Any] | None  # A spread, if each row has its own λ.
     top_betas: NDArray[Any]  # (B, outliers), largest first, and −∞ past the real rows.
     top_numbers: NDArray[Any]  # Those rows' numbers through the whole array.
+    norm_ratios: NDArray[Any]  # The longest row's norm over the median. NaN for all zeros.
+    longest_numbers: NDArray[Any]
     eigenvalues: NDArray[Any] | None
     worst_betas: NDArray[Any] | None  # Of the minibatch with the largest. NaN for padding.
 
@@ -110,15 +113,27 @@ class Precondition(Operation[Summary]):
         if lam.ndim == 2:
             row_lambda = spread(lam, real)
             lam = lam.sum(axis=1, where=True if real is None else real) / np.maximum(rows, 1)
-        gamma, beta = spread(found.gamma, real), spread(found.beta, real)
-        tops, top_rows = largest_of_each(found.beta, real, self.outliers)
-        ordinals = item.block.first + np.arange(len(rows))[:, None]
-        numbers = item.batching.number(ordinals, top_rows * (tops > -np.inf))
-        betas = None
+        beta = spread(found.beta, real)
+        top_betas, top_rows = largest_of_each(found.beta, real, self.outliers)
+        top_rows[top_betas == -np.inf] = 0  # Such a row may lie past the array's end.
+        longest = longest_rows(found.row_squares)
+        ordinals = item.block.first + np.arange(len(rows))
+        worst_betas = None
         if self.keeps_betas:
-            i = beta[:, 2].argmax()
-            betas = np.where(True if real is None else real[i], found.beta[i], np.nan)
-        spectra = found.eigenvalues
+            _, _, greatest = beta.T
+            i = greatest.argmax()
+            worst_betas = np.where(True if real is None else real[i], found.beta[i], np.nan)
         return Summary(
-            rows, lam, found.scale, gamma, beta, row_lambda, tops, numbers, spectra, betas
+            rows=rows,
+            lam=lam,
+            scale=found.scale,
+            gamma=spread(found.gamma, real),
+            beta=beta,
+            row_lambda=row_lambda,
+            top_betas=top_betas,
+            top_numbers=item.batching.number(ordinals[:, None], top_rows),
+            norm_ratios=longest.ratios,
+            longest_numbers=item.batching.number(ordinals, longest.rows),
+            eigenvalues=found.eigenvalues,
+            worst_betas=worst_betas,
         )

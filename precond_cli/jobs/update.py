@@ -16,6 +16,7 @@ from precond_cli.fisher.stack import Stack
 from precond_cli.fisher.update import LayerUpdate, layer_update, require_fit, with_zero_bias
 from precond_cli.formats.base import Scalar, StoredArray
 from precond_cli.formats.result_file import RECORDED_BY, WITHOUT_BIAS
+from precond_cli.jobs.recorded import sides_of_dump
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.minibatches import Batching, Reading
@@ -42,7 +43,8 @@ class Update(Operation[Figures]):
         require_positive("max_change", self.max_change)
 
     def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:
-        assert partner is not None
+        if partner is None:
+            address, partner = sides_of_dump(address)
         layers, is_alone = look_ahead(inputs.arrays(address), inputs.cleanup)
         for pair in inputs.partners(partner).pairs(address, layers):
             has_bias = self.has_bias and not _is_recorded_without_bias(pair.first)

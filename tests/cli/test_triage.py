@@ -3,6 +3,7 @@
 import csv
 import os
 import pty
+import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.formats.forms import read_one
-from tests.truth import gaussian, leave_one_out, solve_in_row_span, worst_error
+from tests.truth import ROOT, gaussian, leave_one_out, solve_in_row_span, worst_error
 
 IDS = np.arange(100, 112).reshape(2, 6)
 REAL = np.array([[1] * 6, [1] * 4 + [0] * 2])
@@ -127,7 +128,7 @@ def test_outliers_of_a_stack_in_minibatches(precond):
     assert found[2]["largest_beta"][0].items() >= {"row": 2, "index": [1, 2]}.items()
     assert found[3]["largest_beta"][0]["index"] in ([1, 4], [1, 5])
     card = precond("precondition", "d.npz:step10.input", "--labels", "d.npz:input_ids").stdout
-    assert "largest β  [1, 2] 108" in card
+    assert "largest β    [1, 2] 108" in card
     Path("few.txt").write_text("a\nb\n")
     assert "do not fit" in precond("precondition", "d.npz", "--labels", "few.txt", code=2).stderr
 
@@ -211,7 +212,7 @@ def test_folders_of_dumps(precond):
     assert float(swept[0]["beta@4.0"]) == pytest.approx(
         betas(layers(2)["step0.input"].reshape(12, 3), 4).max()
     )
-    precond("precondition", *Path("dumps").iterdir(), "--out-dir", "results")
+    precond("precondition", "dumps", "--out-dir", "results")
     os.remove("results/b.h5")
     with h5py.File("results/c.h5", "r+") as file:
         file["step1.grad/P"][0, 3] *= 2
@@ -221,6 +222,22 @@ def test_folders_of_dumps(precond):
     assert (rows[0]["input"], rows[0]["worst_index"]) == ("dumps/c.npz", "[0, 3]")
     for shard, code in enumerate([0, 2, 1, 0]):
         precond("verify", "dumps", "results", "--shard", f"{shard}/4", code=code)
+
+
+def test_a_recorded_dump_is_its_own_pair(precond):
+    os.mkdir("dumps")
+    dump = shutil.copy(ROOT / "sample_data/minilm.h5", "dumps")
+    precond("update", f"{dump}:*.input", f"{dump}:*.grad", "-o", "paired.npz")
+    precond("update", "dumps", "--out-dir", "alone", "--format", "npz")
+    paired, alone = np.load("paired.npz"), np.load("alone/minilm.npz")
+    deltas = [name for name in paired if name.endswith("delta")]
+    assert len(deltas) == 6
+    assert all((alone[name] == paired[name]).all() for name in deltas)
+    layer = "layer.2.attention.output.dense"
+    precond("update", f"{dump}:{layer}", "-o", "one.npy")
+    np.testing.assert_allclose(np.load("one.npy"), paired[f"{layer}/delta"], rtol=1e-6)
+    assert "GRADIENTS is missing" in precond("update", "d.npz", code=2).stderr
+    assert "read twice" in precond("update", "-", code=2, input="").stderr
 
 
 @pytest.mark.parametrize("address", ["d.npz", "d.npz:step10.input"])

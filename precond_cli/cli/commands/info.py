@@ -21,7 +21,7 @@ def info(
 ) -> None:
     """List what files hold, and how a result was made, without reading the values."""
     from precond_cli.cli.reports.info import show_info
-    from precond_cli.cli.reports.table import Listing
+    from precond_cli.cli.reports.listing import Listing
     from precond_cli.formats.addresses import files_of
 
     shared.require_one_stdin(*inputs)

@@ -20,7 +20,7 @@ def precondition(
     context: typer.Context,
     inputs: Annotated[
         list[str] | None,
-        argument("INPUT", "FILE, FILE:NAME (a name or a glob), ark:FILE, scp:FILE, or -."),
+        argument("INPUT", "FILE, FILE:NAME (a name or a glob), FOLDER, ark:FILE, scp:FILE, or -."),
     ] = None,
     alpha: shared.Alpha = None,
     lam: shared.Lambda = None,
@@ -94,17 +94,18 @@ def precondition(
             help="A label for each row: an array, or lines of text.",
         ),
     ] = None,
-    sort: Annotated[str | None, shared.sort_by("name|beta|lambda|condition")] = None,
+    sort: Annotated[str | None, shared.sort_by("name|beta|norm|lambda|condition")] = None,
     top: shared.Top = None,
     as_csv: shared.Csv = False,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
     """Precondition each row of R by the other rows. Without an output, only report."""
+    from precond_cli.cli.reports.listing import Listing
     from precond_cli.cli.reports.precondition import PreconditionReporter
     from precond_cli.cli.reports.reporter import Plot
-    from precond_cli.cli.reports.table import Listing
     from precond_cli.fisher.method import Method
+    from precond_cli.formats.addresses import files_of
     from precond_cli.jobs.precondition import Precondition
     from precond_cli.jobs.runner.batch import Job
     from precond_cli.jobs.runner.masks import Labels
@@ -113,7 +114,7 @@ def precondition(
     method = Method(alpha, lam, rescale, per_row_lambda, precision, eigs)
     reading = shared.reading(context)
     resources = shared.resources(device, threads, max_memory)
-    inputs = [*(inputs or []), *(read_list(from_list) if from_list else [])]
+    inputs = files_of([*(inputs or []), *(read_list(from_list) if from_list else [])])
     if not inputs:
         raise InputError("no input was given", hint="see `precond precondition --help`")
     shared.require_one_stdin(*inputs, reading.mask, labels, from_list)
@@ -134,12 +135,13 @@ def precondition(
     )
     job = Job(operation, tasks, resources, read, out_dir, skip_existing, scheduler)
     out = Report(as_json=as_json, as_csv=as_csv, quiet=quiet, to_stderr=job.writes_to_stdout)
-    reporter = PreconditionReporter(out, Listing(sort, top), operation)
+    listing = Listing(sort, top)
+    reporter = PreconditionReporter(out, listing, operation)
 
     def draw(path: str, drafts: "Drafts") -> None:
         from precond_cli.cli.plots.precondition import draw_arrays
 
-        draw_arrays(reporter.drawn, reporter.finished, method, path, drafts)
+        draw_arrays(reporter.drawn, reporter.finished, listing, method, path, drafts)
 
     picture = Plot(plot, force, draw) if plot else None
     raise typer.Exit(reporter.run(job, keep_going=keep_going, plot=picture))

@@ -46,9 +46,9 @@ def sweep(
 ) -> None:
     """Show what each α does to λ, the conditioning, β and the direction of P."""
     from precond_cli.cli.plots.figures import check_plot
+    from precond_cli.cli.reports.listing import Listing
     from precond_cli.cli.reports.reporter import Plot
     from precond_cli.cli.reports.sweep import SweepReporter
-    from precond_cli.cli.reports.table import Listing
     from precond_cli.formats.addresses import files_of
     from precond_cli.jobs.runner.batch import Job
     from precond_cli.jobs.runner.tasks import Destination, make_tasks

@@ -13,8 +13,12 @@ EXAMPLE = "precond update inputs.npy gradients.npy --alpha 4 --lr 0.01 -o delta.
 
 def update(
     context: typer.Context,
-    inputs: Annotated[str, argument("INPUTS", "The layer's inputs, without the column of ones.")],
-    gradients: Annotated[str, argument("GRADIENTS", "The derivatives at the layer's outputs.")],
+    inputs: Annotated[
+        str, argument("INPUTS", "The layer's inputs, without ones. Or a dump from record.")
+    ],
+    gradients: Annotated[
+        str | None, argument("GRADIENTS", "The derivatives at the layer's outputs.")
+    ] = None,
     output: Annotated[
         str | None,
         option(
@@ -58,7 +62,7 @@ def update(
     quiet: shared.Quiet = False,
 ) -> None:
     """Compute layers' updates, preconditioned on both sides. Without an output, only report."""
-    from precond_cli.cli.reports.table import Listing
+    from precond_cli.cli.reports.listing import Listing
     from precond_cli.cli.reports.update import UpdateReporter
     from precond_cli.fisher.method import Method
     from precond_cli.formats.addresses import files_of
@@ -72,7 +76,7 @@ def update(
     destination = Destination(output, None, out_dir, format, force)
     tasks = paired_tasks(inputs, gradients, destination, shard, keep_going=keep_going)
     resources = shared.resources(device, threads, max_memory)
-    job = Job(operation, tasks, resources, files_of([inputs, gradients]), out_dir)
+    job = Job(operation, tasks, resources, files_of(filter(None, [inputs, gradients])), out_dir)
     out = Report(as_json=as_json, as_csv=as_csv, quiet=quiet, to_stderr=job.writes_to_stdout)
     reporter = UpdateReporter(out, Listing(sort, top), operation)
     raise typer.Exit(reporter.run(job, keep_going=keep_going))

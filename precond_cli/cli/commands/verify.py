@@ -67,7 +67,7 @@ def verify(
     quiet: shared.Quiet = False,
 ) -> None:
     """Check every row of P against the definition, and say why it fails."""
-    from precond_cli.cli.reports.table import Listing
+    from precond_cli.cli.reports.listing import Listing
     from precond_cli.cli.reports.verify import VerifyReporter
     from precond_cli.fisher.verify.comparison import Tolerance
     from precond_cli.jobs.runner.batch import Job

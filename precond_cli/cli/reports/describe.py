@@ -12,6 +12,8 @@ from precond_cli.fisher.method import Method
 from precond_cli.jobs.runner.minibatches import Batching
 from precond_cli.jobs.runner.operation import Done
 
+CONDITION_IN_SPAN = "With fewer rows than columns, the condition is that of G in the rows' span."
+
 
 def shape(lengths: Sequence[int]) -> str:
     return "×".join(map(str, lengths))

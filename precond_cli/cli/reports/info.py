@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from precond_cli.cli.reports import describe, report
+from precond_cli.cli.reports.listing import Line, Listing
 from precond_cli.cli.reports.report import Report, counted
-from precond_cli.cli.reports.table import Line, Listing, Table
+from precond_cli.cli.reports.table import Table
 from precond_cli.errors import ExitCode, PrecondError
 from precond_cli.formats.base import Scalar
 from precond_cli.formats.result_file import RECORDED_BY

@@ -5,16 +5,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TextIO
 
-from precond_cli.errors import GpuError, InputError, Notice, PrecondError, spelled
+from precond_cli.errors import GpuError, InputError, Notice, PrecondError, error_context, spelled
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _PATIENCE_SECONDS = 0.5
+_OBJECTS_AT_ONCE = 256
 _as_json = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
@@ -31,6 +33,13 @@ def number(value: float, digits: int = 4) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def json_lines(objects: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    """Texts of whole lines. Each is short, however many objects there are."""
+    lines = (_as_json(each) + "\n" for each in objects)
+    while text := "".join(islice(lines, _OBJECTS_AT_ONCE)):
+        yield text
 
 
 def wrote(paths: Sequence[str]) -> str:
@@ -89,21 +98,31 @@ class Report:
 
     def records(self, objects: Iterable[Mapping[str, Any]]) -> None:
         if self.wants_json:
-            self._stream.writelines(_as_json(o) + "\n" for o in objects)
-            self._stream.flush()
+            for text in json_lines(objects):
+                self.write(text)
 
     def csv(self, cells: Iterable[object]) -> None:
         import csv
 
-        csv.writer(self._stream, lineterminator="\n").writerow(map(_inert, cells))
+        csv.writer(self, lineterminator="\n").writerow(map(_inert, cells))
+
+    def write(self, text: str) -> None:
+        with self._writing():
+            self._stream.write(text)
+            self._stream.flush()
+
+    def _writing(self) -> AbstractContextManager[None]:
+        """Without this, a full disk would be blamed on the input that is being read."""
+        return error_context("standard error" if self._to_stderr else "standard output")
 
     def line(self, text: str = "", style: str = "") -> None:
         if not self.wants_text:
             return
         if self.is_on_terminal:
-            _console(self._stream).print(printable(text), style=style)
+            with self._writing():
+                _console(self._stream).print(printable(text), style=style)
         else:
-            print(printable(text), file=self._stream, flush=True)
+            self.write(printable(text) + "\n")
 
     def fields(self, pairs: Sequence[tuple[str, str]]) -> None:
         """Labelled values, one to a line."""
@@ -115,12 +134,13 @@ class Report:
         cells = [[printable(cell) for cell in row] for row in rows]
         titles = headers and [printable(header) for header in headers]
         if self.is_on_terminal:
-            _print_rich_table(_console(self._stream), titles, cells)
+            with self._writing():
+                _print_rich_table(_console(self._stream), titles, cells)
             return
         lines = [titles, *cells] if titles else cells
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         text = ("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-        print("\n".join(text), file=self._stream, flush=True)
+        self.write("\n".join(text) + "\n")
 
 
 def _inert(cell: object) -> object:
@@ -128,7 +148,7 @@ def _inert(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
     is_risky = cell.lstrip().startswith(("=", "+", "-", "@")) and len(cell) > 1
-    return "'" * is_risky + printable(cell)
+    return f"'{printable(cell)}" if is_risky else printable(cell)
 
 
 @cache

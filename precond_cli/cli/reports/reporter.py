@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple
 
 from precond_cli.cli.reports import describe, report
+from precond_cli.cli.reports.listing import Listing
 from precond_cli.cli.reports.report import Report, counted, in_flags
-from precond_cli.cli.reports.table import Listing, Table
+from precond_cli.cli.reports.table import Table
 from precond_cli.errors import ExitCode, Notice, NoticeKind
 from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.jobs.runner.batch import Job, run_job
+from precond_cli.jobs.runner.minibatches import Batching
 from precond_cli.jobs.runner.operation import Done, Event, Figures, TaskResult
 
 NOTICES_OF_A_KIND = 3
@@ -24,6 +26,12 @@ class Plot(NamedTuple):
     draw: Callable[[str, Drafts], None]  # Given the path, once some array has been computed.
 
 
+class _Remark(NamedTuple):
+    notice: Notice
+    place: str
+    is_whole_array: bool
+
+
 class Reporter(ABC, Generic[Figures]):
     activity: str  # For the progress bar.
     sort_keys: Sequence[str] = ()  # The first says which arrays are the worst.
@@ -35,7 +43,8 @@ class Reporter(ABC, Generic[Figures]):
         self._results: Counter[str] = Counter()
         self._notices: Counter[NoticeKind] = Counter()
         self._said: set[Notice] = set()
-        self._remarks: list[tuple[str, str]] = []
+        self._remarks: list[_Remark] = []
+        self._remarks_made = 0
         self._written: list[str] = []
         self._exit_code = ExitCode.DONE
         self._show_progress: Callable[[float | None], None] = lambda share: None
@@ -91,13 +100,10 @@ class Reporter(ABC, Generic[Figures]):
     def _take(self, done: Done[Any]) -> None:
         for batching, notices in zip(done.batchings, done.notices, strict=False):
             for i, notice in notices:
-                if not self._is_shown(notice):
-                    continue
-                place = describe.matrix(batching, done.first + i)
                 if notice.kind is NoticeKind.DOMINANT_ROWS:
-                    is_plain = len(done.batchings) == 1 and not batching.index_shape
-                    self._remarks.append((f"{place}: {notice.text}", notice.text * is_plain))
-                else:
+                    self._consider_remark(notice, done, batching, done.first + i)
+                elif self._is_shown(notice):
+                    place = describe.matrix(batching, done.first + i)
                     report.warn(f"{place}: {in_flags(notice.text)}")
         if done.first == 0:
             self.arrays += 1
@@ -107,6 +113,19 @@ class Reporter(ABC, Generic[Figures]):
             self._whole_arrays += 1
         if self.tasks == 1 and done.batching.name is None:
             self._show_progress((done.first + done.count) / done.batching.count)
+
+    def _consider_remark(
+        self, notice: Notice, done: Done[Any], batching: Batching, ordinal: int
+    ) -> None:
+        """Remarks are usual in a real model's dump, so only the most urgent are kept."""
+        self._remarks_made += 1
+        is_full = len(self._remarks) == NOTICES_OF_A_KIND
+        if is_full and notice.urgency <= self._remarks[-1].notice.urgency:
+            return
+        is_whole_array = len(done.batchings) == 1 and not batching.index_shape
+        self._remarks.append(_Remark(notice, describe.matrix(batching, ordinal), is_whole_array))
+        self._remarks.sort(key=lambda remark: -remark.notice.urgency)
+        del self._remarks[NOTICES_OF_A_KIND:]
 
     def _is_shown(self, notice: Notice) -> bool:
         self._notices[notice.kind] += 1
@@ -129,13 +148,14 @@ class Reporter(ABC, Generic[Figures]):
     def _finish(self) -> ExitCode:
         out = self.out
         unsaid = self._notices - Counter(dict.fromkeys(self._notices, NOTICES_OF_A_KIND))
-        more_remarks = unsaid.pop(NoticeKind.DOMINANT_ROWS, 0)
         if unsaid:
             report.warn(f"and {unsaid.total():,} more like these")
         checked = self.summarise() or ExitCode.DONE
-        for with_place, without in self._remarks:
-            out.line(f"Note: {(self.arrays == 1 and without) or with_place}.", style="yellow")
-        if more_remarks:
+        for notice, place, is_whole_array in self._remarks:
+            is_place_obvious = is_whole_array and self.arrays == 1
+            text = notice.text if is_place_obvious else f"{place}: {notice.text}"
+            out.line(f"Note: {text}.", style="yellow")
+        if more_remarks := self._remarks_made - len(self._remarks):
             out.line(f"Note: so it is in {more_remarks:,} more.", style="yellow")
         if self._written:
             out.line(report.wrote(self._written), style="green")

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.cli.reports import describe
+from precond_cli.cli.reports.listing import Line, Listing
 from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
-from precond_cli.cli.reports.table import Line, Listing
 from precond_cli.jobs.runner.minibatches import Batching
 from precond_cli.jobs.runner.operation import Done
 from precond_cli.jobs.sweep import Swept
@@ -35,6 +35,7 @@ class SweepReporter(Reporter[Swept]):
         super().__init__(out, listing)
         self.kept: list[Done[Swept]] = []  # For a plot.
         self._alphas, self._keeps_all, self._matrices = alphas, keeps_all, 0
+        self._has_partial_spectra = False
         self._figure = listing.sort if listing.sort in _FIGURES else "beta"
         self._shown = np.unique(np.linspace(0, len(alphas) - 1, _MOST_COLUMNS).round().astype(int))
         self.table.headers = ["read as", *(f"α = {number(alphas[i])}" for i in self._shown)]
@@ -49,6 +50,8 @@ class SweepReporter(Reporter[Swept]):
             self.table.records(self._records(done))
         if self._keeps_all:
             self.kept.append(done)
+        if done.figures.rows.min() < done.batching.cols:
+            self._has_partial_spectra = True
         figures = [np.atleast_3d(values) for values in done.figures.effects]
         ranges = np.array([[pick(f, axis=(0, 2)) for f in figures] for pick in (np.min, np.max)])
         self._latest = _widest([ranges, self._latest]) if done.first else ranges
@@ -88,6 +91,8 @@ class SweepReporter(Reporter[Swept]):
                 rows.append([number(alpha), *cells, f"{angle}°"])
             self.out.line(title, style="bold")
             self.out.table(["α", *_FIGURES.values()], rows)
+        if self._has_partial_spectra:
+            self.out.line(describe.CONDITION_IN_SPAN)
 
     def _records(self, done: Done[Swept]) -> Iterator[dict[str, Any]]:
         rows, effects = done.figures

@@ -1,9 +1,9 @@
 """The report of `precond update`."""
 
 from precond_cli.cli.reports import describe
+from precond_cli.cli.reports.listing import Line, Listing
 from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
-from precond_cli.cli.reports.table import Line, Listing
 from precond_cli.jobs.runner.operation import Done
 from precond_cli.jobs.update import Figures, Update, delta_shape
 

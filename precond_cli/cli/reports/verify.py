@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from precond_cli.cli.reports import describe
+from precond_cli.cli.reports.listing import Line, Listing
 from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
-from precond_cli.cli.reports.table import Line, Listing
 from precond_cli.errors import ExitCode, InputError
 from precond_cli.fisher.diagnostics import name_rows
 from precond_cli.jobs.runner.minibatches import Batching
