@@ -6,9 +6,8 @@ CUDA_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format
 GPU := $(CUDA_EXTRA)
 COMMA := ,
 TORCH ?= torch==2.13.0
-# So that the first long job does not wait for the usual kernels to be compiled.
-COMPILE := PRECOND_KERNELS=compiled $(BIN)/precond precondition -q --device cpu \
-	sample_data/layers.h5 sample_data/whisper_tiny_enc2_fc1_inputs.npy
+# So that the first job already has the compiled kernels.
+COMPILE := PRECOND_KERNELS=compiled $(BIN)/precond precondition -q --device cpu sample_data/layers.h5
 
 .PHONY: install demo test test-torch test-gpu gpu-report lint bench
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from precond_cli.backends.host import cpu_for
 from precond_cli.devices import opening
+from precond_cli.devices.choice import cpu_for
 from precond_cli.devices.opening import open_gpu
 from precond_cli.errors import ResourceError
 
@@ -113,6 +113,7 @@ def kernels_compiled():
     pytest.importorskip("numba")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRECOND_KERNELS", "compiled")
+        cpu_for(0)  # Any compiling is done now, and not in a command whose output is checked.
         yield
 
 

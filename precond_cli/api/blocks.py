@@ -1,116 +1,154 @@
-"""A call's stack in blocks, on the back end that suits it."""
+"""A call's stack in blocks, which are planned as a command's are."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 from warnings import warn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.backends.base import Array, Backend, block_length
-from precond_cli.backends.host import LOAD_SECONDS, cpu_for, seconds_saved
-from precond_cli.backends.threads import default_threads, free_threads, ordered_map
+from precond_cli.backends.base import Array, Backend
+from precond_cli.backends.threads import free_threads, ordered_map
+from precond_cli.devices.choice import LOAD_SECONDS, cpu_for, seconds_saved
 from precond_cli.errors import NoticeKind, PrecondWarning, spelled
 from precond_cli.fisher.diagnostics import Notices
-from precond_cli.fisher.stack import Stack, is_faster_in_panels, shortest_useful_panel
+from precond_cli.fisher.stack import Stack, slices_of
+from precond_cli.jobs.runner.plan import Cost, CostModel, Panels, Plan, Side, make_plan
 
 GPU_BLOCK_BYTES = 2 << 30
-CALLS_OF_A_LOOP = 100
+NO_LIMIT = 1 << 62  # On memory: the caller has the arrays there already.
+
+# The functions' work, as far as it shapes their blocks.
+PRECONDITIONING = CostModel(per_value=16, grams=4, columns=12)
+DECOMPOSING = PRECONDITIONING._replace(decomposes=True)
+VERIFYING = PRECONDITIONING._replace(passes=2)
+UPDATING = PRECONDITIONING._replace(passes=2, panels=Panels.OF_ROWS)
 
 
-class _History:
-    """The calls so far, by which a program's later ones may get the compiled kernels."""
+class Block(NamedTuple):
+    """Some matrices of a call's stacks."""
 
-    calls, saved = 0, 0.0
+    plan: Plan
+    part: slice
+    stacks: list[Stack]  # One for each of the call's arrays.
+
+    def stack_of(self, values: Array, **facts: Any) -> Stack:
+        """A further array, of shape (B, N, D), cut up as the others are."""
+        return self.plan.stack(self.plan.backend, values.shape, slices_of(values), **facts)
+
+
+Work = Callable[[Block], tuple[dict[str, Array], Notices]]
 
 
 def fastest(backend: Backend, shape: tuple[int, ...]) -> Backend:
+    """A program is likely to call again, so the smallest call is worth loading the kernels for."""
     if not backend.is_host:
         return backend
-    _History.calls += 1
-    _History.saved += math.prod(shape[:-2]) * seconds_saved(*shape[-2:]) / default_threads()
-    is_a_loop = _History.calls >= CALLS_OF_A_LOOP
-    return cpu_for(max(_History.saved, 2 * LOAD_SECONDS * is_a_loop))
+    saving = math.prod(shape[:-2]) * seconds_saved(shape[-2], shape[-1]) / free_threads()
+    return cpu_for(LOAD_SECONDS + saving)
 
 
 def in_blocks(
     backend: Backend,
+    model: CostModel,
     arrays: Mapping[str, Array],
     real: NDArray[np.bool_] | None,
-    work: Callable[..., tuple[Sequence[Array], Notices]],
-) -> list[Array]:
-    """Blocks that suit the CPU's caches and threads, or that bound a GPU's temporary memory.
+    work: Work,
+) -> dict[str, Array]:
+    """Call this while the back end is active.
 
-    `work` takes a block's slice and a `Stack` of each array. What it gives is joined, in the
-    arrays' leading shape, and its notices become warnings for the caller's caller.
+    The arrays that `work` gives are joined, in the leading shape of `arrays`. Its notices become
+    warnings for the caller's caller.
     """
-    *leading, N, _ = (shapes := [R.shape for R in arrays.values()])[0]
-    stacks = {name: R.reshape(-1, *R.shape[-2:]) for name, R in arrays.items()}
-    count, columns = math.prod(leading), sum(shape[-1] for shape in shapes)
-    block_bytes = backend.block_bytes if backend.is_host else GPU_BLOCK_BYTES
-    length = block_length(block_bytes, N * columns + backend.overhead_values)
+    first_name = next(iter(arrays))
+    leading = arrays[first_name].shape[:-2]
+    count = math.prod(leading)
+    stacks = {name: R.reshape(count, R.shape[-2], R.shape[-1]) for name, R in arrays.items()}
+    sides = tuple([(R.shape[1], R.shape[2], R.itemsize) for R in stacks.values()])
+    plan = _plan(backend, model, sides, count, free_threads())
+
+    def of_part(part: slice) -> tuple[dict[str, Array], Notices]:
+        block, flags = Block(plan, part, []), None if real is None else real[part]
+        for name, R in stacks.items():
+            values = R[part]
+            if flags is not None:  # Not a product, because padding may hold NaN.
+                values = backend.xp.where(backend.to_device(flags)[..., None], values, False)
+            locate = partial(_place, name, leading, part.start)
+            stack = block.stack_of(values, real=flags, has_mask=flags is not None, locate=locate)
+            block.stacks.append(stack)
+        return work(block)
+
+    if count <= plan.per_block:
+        found, notices = of_part(slice(0, count))
+    else:
+        found, notices = _joined(plan, count, of_part)
+    if notices:
+        _warn(notices, first_name, leading)
+    if not leading:
+        return {name: array[0] for name, array in found.items()}
+    return {name: array.reshape(leading + array.shape[1:]) for name, array in found.items()}
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    backend: Backend,
+    model: CostModel,
+    sides: tuple[tuple[int, int, int], ...],
+    count: int,
+    threads: int,
+) -> Plan:
+    """A GPU's blocks serve only to bound its temporary memory."""
+    return make_plan(
+        backend,
+        Cost.of([Side(*side) for side in sides], model),
+        count=count,
+        expected=count,
+        threads=threads if backend.is_host and threads > 1 else 0,
+        memory=NO_LIMIT,
+        block_bytes=None if backend.is_host else GPU_BLOCK_BYTES,
+    )
+
+
+def _joined(
+    plan: Plan, count: int, of_part: Callable[[slice], tuple[dict[str, Array], Notices]]
+) -> tuple[dict[str, Array], Notices]:
+    backend, length = plan.backend, plan.per_block
     parts = [slice(at, min(at + length, count)) for at in range(0, count, length)]
 
-    def stack(name: str, part: slice) -> Stack:
-        values, flags = stacks[name][part], None if real is None else real[part]
-        if flags is not None:  # Not a product, because padding may hold NaN.
-            values = backend.xp.where(backend.to_device(flags)[..., None], values, False)
-        locate = partial(_place, name, leading, part.start)
-        facts = {"real": flags, "has_mask": flags is not None, "locate": locate}
-        return stack_of(backend, values, cuts_only_rows=len(arrays) > 1, **facts)
-
-    def one(part: slice) -> tuple[Sequence[Array], Notices]:
+    def in_any_thread(part: slice) -> tuple[dict[str, Array], Notices]:
         with backend.active():
-            return work(part, *(stack(name, part) for name in arrays))
+            return of_part(part)
 
-    is_shared = backend.is_host and len(parts) >= max(2, default_threads())
-    joined: list[Array] = []
-    notices: Notices = []
-    blocks = ordered_map(one, parts, default_threads() if is_shared else 0)
-    for (found, more), part in zip(blocks, parts, strict=True):
-        notices += [(part.start + i, notice) for i, notice in more]
-        if len(parts) == 1:
-            joined = [*found]
-            continue
-        joined = joined or [
-            _module_of(backend, a).empty((count, *a.shape[1:]), a.dtype) for a in found
-        ]
-        for whole, array in zip(joined, found, strict=True):
-            whole[part] = array
-    _warn(notices, next(iter(arrays)), leading)
-    return [array.reshape((*leading, *array.shape[1:]))[()] for array in joined]
+    joined: dict[str, Array] = {}
+    all_notices: Notices = []
+    results = ordered_map(in_any_thread, parts, plan.block_threads)
+    for (found, notices), part in zip(results, parts, strict=True):
+        all_notices += [(part.start + i, notice) for i, notice in notices]
+        for name, array in found.items():
+            if name not in joined:
+                xp = np if isinstance(array, np.ndarray) else backend.xp
+                joined[name] = xp.empty((count, *array.shape[1:]), array.dtype)
+            joined[name][part] = array
+    return joined, all_notices
 
 
-def _module_of(backend: Backend, array: Array) -> Any:
-    return np if isinstance(array, np.ndarray) else backend.xp
-
-
-def stack_of(
-    backend: Backend, values: Array, *, cuts_only_rows: bool = False, **facts: Any
-) -> Stack:
-    short, long = sorted(values.shape[1:])
-    may_cut = values.shape[1] == long or not cuts_only_rows
-    if backend.is_host and may_cut and is_faster_in_panels(short, long):
-        length = max(block_length(backend.block_bytes, short), shortest_useful_panel(short))
-        threads = free_threads()
-        facts |= {"panel_length": length, "workers": threads * (threads > 1)}
-    return Stack.of(backend, values, **facts)
-
-
-def _warn(notices: Notices, name: str, leading: list[int]) -> None:
+def _warn(notices: Notices, name: str, leading: tuple[int, ...]) -> None:
     """One warning for each kind."""
     by_kind: dict[NoticeKind, Notices] = {}
     for i, notice in notices:
         by_kind.setdefault(notice.kind, []).append((i, notice))
     for kind, ((i, notice), *others) in by_kind.items():
-        place = f" (in {_place(name, leading, 0, i)}{f' and {len(others):,} more' * bool(others)})"
-        warning = PrecondWarning(spelled(notice.text) + place * bool(leading))
+        text = spelled(notice.text)
+        if leading:
+            more = f" and {len(others):,} more" if others else ""
+            text += f" (in {_place(name, leading, 0, i)}{more})"
+        warning = PrecondWarning(text)
         warning.kind = kind
         warn(warning, stacklevel=4)
 
 
-def _place(name: str, leading: list[int], first: int, i: int, *within: int | None) -> str:
-    at = (*np.unravel_index(first + i, leading), *within)
-    return f"{name}{[int(index) for index in at if index is not None] or ''}"
+def _place(name: str, leading: tuple[int, ...], first: int, i: int, *within: int | None) -> str:
+    indices = [int(at) for at in (*np.unravel_index(first + i, leading), *within) if at is not None]
+    return f"{name}{indices}" if indices else name

@@ -1,18 +1,27 @@
 """The commands, as functions."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.api.arrays import adopt, beside, like, real_rows, result_dtype, stored_type
-from precond_cli.api.blocks import fastest, in_blocks, stack_of
+from precond_cli.api.blocks import (
+    DECOMPOSING,
+    PRECONDITIONING,
+    UPDATING,
+    VERIFYING,
+    Block,
+    fastest,
+    in_blocks,
+)
 from precond_cli.api.results import Preconditioned, Sweep, Update, Verification
 from precond_cli.backends.base import Array
 from precond_cli.errors import InputError
 from precond_cli.fisher.diagnostics import Diagnostics, Notices, warnings_about
-from precond_cli.fisher.method import Method, require_positive
+from precond_cli.fisher.method import Method, given_over_recorded, require_positive
 from precond_cli.fisher.panels import stream
 from precond_cli.fisher.solve import solve
 from precond_cli.fisher.stack import Stack
@@ -36,24 +45,37 @@ def precondition(
     P is float64 if R is, and otherwise float32. A tensor gives tensors on its device.
     """
     method = Method(alpha, lam, rescale, per_row_lambda, precision, eigs)
-    given, (backend, R) = R, adopt(R, "R")
-    backend, dtype = fastest(backend, R.shape), result_dtype(R)
-    out = np.empty(R.shape, dtype) if backend.is_host else None
+    backend, values = adopt(R, "R")
+    backend, dtype = fastest(backend, values.shape), result_dtype(values)
+    # On the host, each block writes its part of P in place.
+    P = np.empty(values.shape, dtype) if backend.is_host else None
 
-    def work(part: slice, stack: Stack) -> tuple[list[Array], Notices]:
-        if out is None:
-            P, found = solve(stack, method, dtype, may_recur=True)
+    def work(block: Block) -> tuple[dict[str, Array], Notices]:
+        [stack], fields = block.stacks, {}
+        if P is None:
+            fields["P"], found = solve(stack, method, dtype, may_recur=True)
         else:
-            P, found = None, _solve_on_host(stack, method, out.reshape(-1, *R.shape[-2:])[part])
-        arrays = [a for a in (P, *found[:4], found.eigenvalues) if a is not None]
-        return arrays, warnings_about(stack, found.row_squares, method)
+            found = _solve_on_host(stack, method, P.reshape(-1, *stack.shape[1:])[block.part])
+        fields |= {"gamma": found.gamma, "beta": found.beta, "lam": found.lam, "scale": found.scale}
+        if found.eigenvalues is not None:
+            fields["eigenvalues"] = found.eigenvalues
+        return fields, warnings_about(stack, found.row_squares, method)
 
     with backend.active():
-        real = real_rows(mask, R)
-        arrays = ([] if out is None else [out]) + in_blocks(backend, {"R": R}, real, work)
-        fields = [like(given, array) for array in arrays]
+        real = real_rows(mask, values)
+        model = DECOMPOSING if method.decomposes else PRECONDITIONING
+        fields = in_blocks(backend, model, {"R": values}, real, work)
+        if P is not None:
+            fields["P"] = P
+        fields = _like(R, fields)
     settings = {"method": method, "real": None if real is None else real.ravel()}
-    return Preconditioned(*fields, settings=settings)  # type: ignore[misc]
+    return Preconditioned(**fields, settings=settings)
+
+
+def _like(given: Any, fields: dict[str, Array]) -> dict[str, Any]:
+    if isinstance(given, np.ndarray):
+        return fields
+    return {name: like(given, array) for name, array in fields.items()}
 
 
 def _solve_on_host(R: Stack, method: Method, P: NDArray[Any]) -> Diagnostics:
@@ -86,33 +108,34 @@ def verify(
 
     settings = Method(alpha, lam, rescale, per_row_lambda)
     if isinstance(P, Preconditioned):
-        own, mask = (
-            P.settings.get("method", settings),
-            P.settings.get("real") if mask is None else mask,
-        )
-        alpha, lam = (own.alpha, own.lam) if alpha is None and lam is None else (alpha, lam)
-        settings = Method(alpha, lam, rescale or own.rescale, per_row_lambda or own.per_row_lambda)
+        own = P.settings.get("method", settings)
+        given = {"alpha": alpha, "lam": lam, "rescale": rescale, "per_row_lambda": per_row_lambda}
+        given = {name: value for name, value in given.items() if value}
+        settings = Method(**given_over_recorded(asdict(own), given))
+        if mask is None:
+            mask = P.settings.get("real")
         P = P.P
     backend, R = adopt(R, "R")
     backend, dtype = fastest(backend, R.shape), result_dtype(R)
     if P is not None:
-        given, P = P, beside(backend, P, "P")
+        as_given, P = P, beside(backend, P, "P")
         if P.shape != R.shape:
             raise InputError(f"P has shape {P.shape}, but R has shape {R.shape}")
         with backend.active():
-            dtype, P = stored_type(given, P), P.reshape(-1, *R.shape[-2:])
+            dtype, P = stored_type(as_given, P), P.reshape(-1, *R.shape[-2:])
     stored = element_of(dtype)
     tolerance = Tolerance(method, rtol, stored.rounding, stored.step)
 
-    def work(part: slice, stack: Stack) -> tuple[list[Array], Notices]:
-        claimed = None if P is None else stack_of(backend, P[part])
-        checks = judge(stack, claimed, settings, tolerance, own_dtype=stored.dtype)
-        return [checks.errors, checks.failed], checks.warnings
+    def work(block: Block) -> tuple[dict[str, Array], Notices]:
+        claimed = None if P is None else block.stack_of(P[block.part])
+        checks = judge(block.stacks[0], claimed, settings, tolerance, own_dtype=stored.dtype)
+        return {"errors": checks.errors, "failed": checks.failed}, checks.warnings
 
     with backend.active():
         real = real_rows(mask, R)
-        found = in_blocks(backend, {"R": R}, real, work)
-        errors, failed = (array.reshape(-1, R.shape[-2]) for array in found)
+        found = in_blocks(backend, VERIFYING, {"R": R}, real, work)
+        errors = found["errors"].reshape(-1, R.shape[-2])
+        failed = found["failed"].reshape(errors.shape)
         i, row = divmod(int(errors.argmax()), R.shape[-2])
         matrix, why = tuple(int(at) for at in np.unravel_index(i, R.shape[:-2])), None
         if P is not None and failed[i].any():
@@ -145,7 +168,7 @@ def update(
 
     Subtract Δ for a loss. Without a `bias`, no ones are appended, and Δ's last column is 0.
     """
-    from precond_cli.fisher.update import layer_update, require_fit, with_ones, with_zero_bias
+    from precond_cli.fisher.update import finished_update, with_ones
 
     method = Method(alpha, rescale=True)
     require_positive("lr", lr)
@@ -157,30 +180,36 @@ def update(
         raise InputError(cause, hint="both need one row per sample, in the same order")
     dtype = np.result_type(result_dtype(X), result_dtype(G))
 
-    def work(part: slice, *stacks: Stack) -> tuple[list[Array], Notices]:
-        found, squares = layer_update(stacks[0], stacks[1], method, float(lr), max_change)
-        require_fit(backend, found, dtype)
-        delta, *figures = found if bias else with_zero_bias(backend, found)
-        notices = (warnings_about(R, squares[i], method) for i, R in enumerate(stacks))
-        return [backend.convert(delta, dtype), *figures], [n for each in notices for n in each]
+    def work(block: Block) -> tuple[dict[str, Array], Notices]:
+        of_X, of_G = block.stacks
+        found, squares = finished_update(
+            of_X, of_G, method, lr=float(lr), max_change=max_change, dtype=dtype, has_bias=bias
+        )
+        notices = warnings_about(of_X, squares[0], method) + warnings_about(
+            of_G, squares[1], method
+        )
+        return found._asdict(), notices
 
     with backend.active():
         arrays = {"inputs": with_ones(backend, X) if bias else X, "gradients": G}
-        fields = in_blocks(backend, arrays, real_rows(mask, X), work)
-        return Update(*(like(inputs, array) for array in fields))
+        fields = in_blocks(backend, UPDATING, arrays, real_rows(mask, X), work)
+        return Update(**_like(inputs, fields))
 
 
 def sweep(R: Any, alphas: Sequence[float], *, mask: Any = None) -> Sweep:
     """What each α does to λ, the conditioning, β and the direction of P, from one decomposition."""
     from precond_cli.fisher import sweep as sweeping
 
-    sweeping.check_alphas(alphas := tuple(map(float, alphas)))
-    backend, adopted = adopt(R, "R")
+    alphas = tuple(map(float, alphas))
+    sweeping.check_alphas(alphas)
+    backend, values = adopt(R, "R")
 
-    def work(part: slice, stack: Stack) -> tuple[Sequence[Array], Notices]:
+    def work(block: Block) -> tuple[dict[str, Array], Notices]:
+        [stack] = block.stacks
         effects, squares = sweeping.sweep(stack, alphas)
-        return effects, warnings_about(stack, squares, Method())
+        return effects._asdict(), warnings_about(stack, squares, Method())
 
     with backend.active():
-        fields = in_blocks(backend, {"R": adopted}, real_rows(mask, adopted), work)
-        return Sweep(alphas, *(like(R, backend.to_device(array)) for array in fields))
+        fields = in_blocks(backend, DECOMPOSING, {"R": values}, real_rows(mask, values), work)
+        on_device = {name: backend.to_device(array) for name, array in fields.items()}
+        return Sweep(alphas, **_like(R, on_device))

@@ -2,6 +2,7 @@
 
 The algorithm calls four coarse ones: `gram`, `invert`, `apply` and `scale_rows`. The first three
 are written here over finer ones, and a back end may replace them in order to fuse their passes.
+It may also `chain` all four, for the usual case.
 """
 
 from abc import ABC, abstractmethod
@@ -28,21 +29,24 @@ def block_length(block_bytes: int, values: int) -> int:
     return max(1, block_bytes // (8 * values))
 
 
-def leave_one_out_factor(h: Array, mu: Array, S_nn: Array, is_wide: bool) -> Array:
-    """β = 1/(1 − h). For a wide R that would cancel, and μ S_nn equals 1 − h.
+class ChainSettings(NamedTuple):
+    alpha: float  # 0 if λ is fixed.
+    lam: float
+    rescale: bool
+    wants_errors: bool
 
-    The compiled back end runs this very function on scalars.
-    """
-    return 1 / (mu * S_nn if is_wide else 1 - h)
 
+class Chained(NamedTuple):
+    """What `Backend.chain` finds besides P: five values for each row, and three of shape (B, 1)."""
 
-class LayerSums(NamedTuple):
-    """For a stack of layers, with u_n = β_n y_n on each side."""
-
-    product: Array  # Σ u_n(G) u_n(X)ᵀ, of shape (B, outputs, inputs).
-    # Of shape (B, 6): Σ ‖u_n(G)‖ ‖u_n(X)‖, roughly the factor by which roundings are magnified,
-    # the traces of X and of G, and their Σ ‖u_n‖².
-    figures: Array
+    rr: Array
+    h: Array
+    yy: Array
+    beta: Array
+    roundings: Array  # The estimated error, in units of one rounding. Only if it was wanted.
+    trace: Array
+    mu: Array
+    scale: Array
 
 
 class Triangular(Enum):
@@ -75,6 +79,7 @@ class Backend(ABC):
     leaf_size: int  # The largest matrix that `leaf_inverse_factor` takes.
     eigen_workspace_bytes = 0  # For each matrix, however small.
     block_bytes: int  # How much of a stack to take at once, counted in float64.
+    chained_block_bytes: int  # The same for `chain`, which needs only one matrix in the caches.
     overhead_values = 0  # What a matrix takes of a block besides its own values, however small.
 
     def gram(self, R: Operand) -> Array:
@@ -120,14 +125,22 @@ class Backend(ABC):
         Y = self.matmul(S, R.X) if R.is_wide else self.matmul(R.X, S)
         return Y, self.row_dots(R.X, Y) if with_sums else None
 
-    def layer_sums(
-        self, X: Array, G: Array, shifts: tuple[float, float], dtype: type
-    ) -> LayerSums | None:
-        """All the primitives on both sides in one unchecked call, if the back end has one.
+    def transposed_product(self, A: Array, B: Array) -> Array:
+        """AᵀB."""
+        return self.matmul(A.mT, B)
 
-        Each μ is its share, in `shifts`, of the trace.
+    def can_chain(self, N: int, D: int) -> bool:
+        """Whether `chain` takes matrices of this shape."""
+        return False
+
+    def chain(
+        self, R: Operand, real_rows: NDArray[Any] | None, settings: ChainSettings, P: Array
+    ) -> Chained:
+        """All the steps from R to P, which is in C order, in one call that checks nothing.
+
+        If any rows are padding, `real_rows` has each matrix's count of the others, in float64.
         """
-        return None
+        raise NotImplementedError
 
     @abstractmethod
     def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike, out: Array = None) -> Array:
@@ -155,6 +168,9 @@ class Backend(ABC):
     @abstractmethod
     def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """A host array that moves to and from the device at full speed."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self.xp.empty(shape, dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self.xp.zeros(shape, dtype)

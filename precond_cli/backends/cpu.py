@@ -21,7 +21,10 @@ class Cpu(Backend):
     overhead_values = 512
 
     def __init__(self) -> None:
-        self.empty = Scratch().empty
+        self._scratch = Scratch()
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self._scratch.empty(shape, dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         array = self.empty(shape, dtype)

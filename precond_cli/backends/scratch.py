@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 SMALLEST, LARGEST = 64 << 10, 32 << 20
 MOST_IDLE_BYTES = 64 << 20
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Scratch:
@@ -31,8 +31,8 @@ class Scratch:
         try:
             memory = self._idle[size].pop()
         except IndexError:
-            raw = np.empty(size + _CACHE_LINE, np.uint8)
-            memory = raw[-raw.ctypes.data % _CACHE_LINE :][:size].data
+            raw = np.empty(size + CACHE_LINE, np.uint8)
+            memory = raw[-raw.ctypes.data % CACHE_LINE :][:size].data
         owner = np.frombuffer(memory, dtype, count)  # Every view of it keeps it as its base.
         weakref.finalize(owner, self._keep, memory).atexit = False
         return owner.reshape(shape)

@@ -5,13 +5,15 @@
     P = finish(R, Y, weights, rescaling(S, ...), dtype)
 
 `solve.py` runs them on a whole stack, and `panels.py` over the panels of a large matrix. Both then
-check the rows, in `mend.py`. The notation is in `__init__.py`.
+check the rows, in `mend.py`. The notation is in `__init__.py`, and the formulas for one row are
+in `backends/formulas.py`, where the compiled chain of these steps finds them too.
 """
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from precond_cli.backends.base import Array, diagonal, leave_one_out_factor
+from precond_cli.backends import formulas
+from precond_cli.backends.base import Array, diagonal
 from precond_cli.fisher.inverse import CholeskyInverse, Inverse, SpectralInverse, Weights
 from precond_cli.fisher.method import TRACE_FLOOR, Method
 from precond_cli.fisher.stack import Panel, Stack
@@ -34,23 +36,19 @@ def draft(S: Inverse, panel: Panel) -> tuple[Array, Weights]:
 def weigh(S: Inverse, sums: Array) -> Weights:
     rr, h, yy = sums
     S_nn = diagonal(S.S) if S.R.is_wide else None
-    return Weights(rr, h, yy, leave_one_out_factor(h, S.mu, S_nn, S.R.is_wide))
+    return Weights(rr, h, yy, formulas.leave_one_out_factor(h, S.mu, S_nn, S.R.is_wide))
 
 
 def rescaling(S: Inverse, squares_of_U: Array) -> Array:
     """The scale that gives P the norm of R, from Σ ‖u_n‖²."""
-    return norm_ratio(S.trace, squares_of_U) / (S.R.N - 1)
-
-
-def norm_ratio(t: Array, squares_of_U: Array) -> Array:
-    return t**0.5 / squares_of_U**0.5
+    return formulas.rescaling(S.trace, squares_of_U, S.R.N)
 
 
 def finish(
     R: Stack, Y: Array, weights: Weights, scale: Array, dtype: DTypeLike, out: Array = None
 ) -> Array:
     """p_n = scale · (N−1) β_n y_n, rounded once to `dtype`."""
-    return R.backend.scale_rows(Y, weights.beta * (scale * (R.N - 1)), dtype, out)
+    return R.backend.scale_rows(Y, formulas.row_factor(weights.beta, scale, R.N), dtype, out)
 
 
 def trace(K: Array) -> Array:
@@ -62,11 +60,7 @@ def shift(R: Stack, t: Array, method: Method) -> Array:
     xp, N, D = R.backend.xp, R.N, R.shape[2]
     if method.alpha is None:
         return xp.full(t.shape, method.lam) * (N - 1)
-    return xp.maximum(t, TRACE_FLOOR) * share_of_trace(method.alpha, N, D)
-
-
-def share_of_trace(alpha: float, N: Array, D: int) -> Array:
-    return alpha * (N - 1) / (N * D)
+    return formulas.shift_from_alpha(xp, t, method.alpha, N, D)
 
 
 def row_shifts(R: Stack, method: Method) -> Array:

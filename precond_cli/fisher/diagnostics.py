@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from precond_cli.backends.base import Array
 from precond_cli.errors import Notice, NoticeKind, parameter
 from precond_cli.fisher.core import shift, trace
-from precond_cli.fisher.inverse import Inverse, Weights
+from precond_cli.fisher.inverse import InverseFacts, Weights
 from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR, Method
 from precond_cli.fisher.outliers import dominant_rows, longest_rows
 from precond_cli.fisher.stack import Stack
@@ -31,7 +31,7 @@ class Diagnostics(NamedTuple):
     eigenvalues: Array | None = None
 
 
-def diagnose(S: Inverse, weights: Weights, scale: Array, method: Method) -> Diagnostics:
+def diagnose(S: InverseFacts, weights: Weights, scale: Array, method: Method) -> Diagnostics:
     R, (rr, h, _, beta) = S.R, weights
     if R.is_wide:  # A large row's y is nearly at right angles to it, so r·y cancels.
         h = R.backend.xp.where(beta > 2, 1 - 1 / beta, h)

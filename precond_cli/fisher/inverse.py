@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from precond_cli.backends.base import Array, diagonal
+from precond_cli.backends import formulas
+from precond_cli.backends.base import Array, Chained, diagonal
 from precond_cli.fisher.stack import Panel, Rows, Stack
-
-SUMMED_AT_ONCE = 512  # BLAS adds up longer sums in blocks.
 
 
 class Weights(NamedTuple):
@@ -27,18 +26,41 @@ class Weights(NamedTuple):
             values[:, rows] = new
 
     def squares_of_U(self) -> Array:
-        return self.beta * (self.beta * self.yy)
+        return formulas.square_of_u(self.beta, self.yy)
 
 
-class Inverse(ABC):
-    """The trace has shape (B, 1). So has the shift `mu`, or (B, N) if each row has its own."""
+class InverseFacts(ABC):
+    """What the checks and the diagnostics need to know of S.
 
-    S: Array  # For a wide R, the matrix that gives Y = S R.
+    The trace has shape (B, 1). So has the shift `mu`, or (B, N) if each row has its own.
+    """
 
     def __init__(self, R: Stack, trace: Array, mu: Array) -> None:
         self.R, self.trace, self.mu = R, trace, mu
-        self.whitened: dict[int, Any] = {}  # What `refine.py` has made of the latest matrix.
         self.rounding = 2.0**-53 if R.dtype is np.float64 else 2.0**-24
+
+    @abstractmethod
+    def error(self, rows: slice, weights: Weights) -> Array:
+        """An estimate of each row's relative error."""
+
+
+class ChainedFacts(InverseFacts):
+    """`Backend.chain` keeps no S. It gives the estimate of `CholeskyInverse` instead."""
+
+    def __init__(self, R: Stack, chained: Chained) -> None:
+        super().__init__(R, chained.trace, chained.mu)
+        self._roundings = chained.roundings
+
+    def error(self, rows: slice, weights: Weights) -> Array:
+        return self.rounding * self._roundings[:, rows]
+
+
+class Inverse(InverseFacts):
+    S: Array  # For a wide R, the matrix that gives Y = S R.
+
+    def __init__(self, R: Stack, trace: Array, mu: Array) -> None:
+        super().__init__(R, trace, mu)
+        self.whitened: dict[int, Any] = {}  # What `refine.py` has made of the latest matrix.
 
     def mu_of(self, rows: slice | Rows) -> Array:
         return self.mu if self.mu.shape[1] == 1 else self.mu[:, rows]
@@ -46,10 +68,6 @@ class Inverse(ABC):
     @abstractmethod
     def apply(self, panel: Panel, *, with_sums: bool = True) -> tuple[Array, Array]:
         """The panel of Y that goes with this panel of R, and r·r, r·y and y·y over it."""
-
-    @abstractmethod
-    def error(self, rows: slice, weights: Weights) -> Array:
-        """An estimate of each row's relative error."""
 
     @abstractmethod
     def solve(self, i: int, rows: Rows, V: Array) -> Array:
@@ -84,21 +102,20 @@ class CholeskyInverse(Inverse):
         return self._known_reach
 
     def error(self, rows: slice, weights: Weights) -> Array:
-        # A change E in K changes Y by S E Y, or by Y E S. And where the product with S cancels,
-        # its long sums round at the size of their terms. Roundings add up as a root of squares.
         xp, S_nn = self.R.backend.xp, diagonal(self.S)
-        rr, ry, yy, beta = weights
-        size = xp.sqrt(yy) + np.finfo(float).tiny
-        in_sums = max(self.S.shape[-1], min(max(self.R.shape[1:]), SUMMED_AT_ONCE)) ** 0.5
-        if not self.R.is_wide:
-            from_K = xp.sqrt(self._reach.sum(axis=1) * self._squares.max(axis=1))[:, None]
-            cancellation = S_nn.max(axis=1, keepdims=True) * xp.sqrt(rr) / size
-            return self.rounding * ((1 + from_K) * beta + in_sums * cancellation)  # 1 − h cancels.
-        cancellation = xp.sqrt(self._reach) / size
-        of_y = cancellation * (xp.sqrt((rr * yy).sum(axis=1, keepdims=True)) + in_sums)
-        # A small γ comes from r·y, which cancels if y is nearly at right angles to r.
-        slant = xp.where((beta > 2) | (rr == 0), 1, xp.sqrt(rr) * size / abs(ry))
-        return self.rounding * (of_y * slant + in_sums * self._reach / S_nn)
+        rr, h, yy, beta = weights
+        length = formulas.length_of_y(xp, yy)
+        in_sums = formulas.roundings_in_sums(*self.R.shape[1:])
+        if self.R.is_wide:
+            from_K = xp.sqrt((rr * yy).sum(axis=1, keepdims=True))
+            return self.rounding * formulas.wide_row_error(
+                xp, rr, h, beta, length, from_K, self._reach, S_nn, in_sums
+            )
+        from_K = xp.sqrt(self._reach.sum(axis=1) * self._squares.max(axis=1))[:, None]
+        largest_S_nn = S_nn.max(axis=1, keepdims=True)
+        return self.rounding * formulas.tall_row_error(
+            xp, rr, beta, length, from_K, largest_S_nn, in_sums
+        )
 
     def solve(self, i: int, rows: Rows, V: Array) -> Array:
         return (V @ self._W[i].T) @ self._W[i]

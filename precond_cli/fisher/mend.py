@@ -7,18 +7,19 @@ from numpy.typing import DTypeLike
 
 from precond_cli.backends.base import Array
 from precond_cli.errors import NumericalError, ResourceError, parameter
-from precond_cli.fisher.inverse import Inverse, Weights
+from precond_cli.fisher.inverse import Inverse, InverseFacts, Weights
 from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
 from precond_cli.fisher.refine import dots, refined_rows
-from precond_cli.fisher.stack import Panel, Rows
+from precond_cli.fisher.stack import Panel, Rows, Stack
 
 # A row is in doubt when `Inverse.error` exceeds this. The promises are 1e-6 and 1e-4, and the
 # margins cover what the estimate misses.
 DOUBT_IN_DOUBLE = 1e-8
 DOUBT_IN_SINGLE = 2e-5
-# For t, and in single precision for μ too. Within these no square overflows and P fits float32.
-ROUTINE_RANGE = 1e-18, 1e40
-SINGLE_RANGE = 1e-12, 1e12
+# Within these ranges no square overflows, and P fits float32.
+ROUTINE_RANGE = 1e-18, 1e40  # Of t, for the usual α in float64.
+NARROW_RANGE = 1e-12, 1e12  # Of t and of μ, in any other case.
+LARGEST_ROUTINE_ALPHA = 1e6
 SINGLE_LENGTH = 1 << 16  # A longer float32 sum of equal terms drifts towards 1e-4 by itself.
 
 
@@ -40,18 +41,33 @@ def is_safe_whatever_the_data(N: int, D: int, method: Method) -> bool:
     return bool(2.0**-53 * condition ** (1.5 if N <= D else 2) <= 10 * DOUBT_IN_DOUBLE)
 
 
-def is_in_range(S: Inverse) -> Array:
+def is_routine(N: int, D: int, method: Method) -> bool:
+    """Whether α is a usual one, and nothing is asked for that takes a decomposition."""
+    if method.eigs or not is_safe_whatever_the_data(N, D, method):
+        return False
+    return method.alpha is not None and method.alpha <= LARGEST_ROUTINE_ALPHA
+
+
+def needs_estimate(R: Stack, method: Method) -> bool:
+    _, N, D = R.shape
+    return R.dtype is not np.float64 or not is_safe_whatever_the_data(N, D, method)
+
+
+def is_in_range(S: InverseFacts, method: Method) -> Array:
     """Of shape (B, 1). It does not wait for the device."""
-    low, high = ROUTINE_RANGE if S.R.dtype is np.float64 else SINGLE_RANGE
-    inside = (S.trace > low) & (S.trace < high)
-    return inside if S.R.dtype is np.float64 else inside & (S.mu > low) & (S.mu < high)
+    _, N, D = S.R.shape
+    if S.R.dtype is np.float64 and is_routine(N, D, method):
+        low, high = ROUTINE_RANGE
+        return (S.trace > low) & (S.trace < high)
+    low, high = NARROW_RANGE
+    return (S.trace > low) & (S.trace < high) & (S.mu > low) & (S.mu < high)
 
 
-def is_sound(S: Inverse, rows: slice, weights: Weights, method: Method) -> Array:
+def is_sound(S: InverseFacts, rows: slice, weights: Weights, method: Method) -> Array:
     """For each of these rows. It does not wait for the device."""
     R, is_double = S.R, S.R.dtype is np.float64
     sound = R.backend.xp.minimum(weights.h, weights.beta) >= 0  # Kaldi's checks. A NaN fails too.
-    if not (is_double and is_safe_whatever_the_data(*R.shape[1:], method)):
+    if needs_estimate(R, method):
         sound &= S.error(rows, weights) <= (DOUBT_IN_DOUBLE if is_double else DOUBT_IN_SINGLE)
     if not (is_double or R.backend.is_host):
         sound &= weights.rr > 0  # A GPU takes a row of subnormal floats for zeros.
@@ -60,7 +76,7 @@ def is_sound(S: Inverse, rows: slice, weights: Weights, method: Method) -> Array
 
 def unchanged_matrices(S: Inverse, method: Method) -> Rows:
     """Those whose P is R: of one row, or rescaled from next to nothing. Refuses a NaN in R."""
-    if S.R.dtype is not np.float64 and not is_in_range(S).all():
+    if S.R.dtype is not np.float64 and not is_in_range(S, method).all():
         raise NeedsDouble
     R, t = S.R, S.R.backend.to_host(S.trace)[:, 0]
     R.require_finite_trace(t)

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from precond_cli.backends.formulas import TRACE_FLOOR as TRACE_FLOOR
 from precond_cli.errors import InputError, parameter
 
 DEFAULT_ALPHA = 0.1
-TRACE_FLOOR = 1e-20  # Kaldi's: it keeps λ positive for a matrix of zeros.
 NEGLIGIBLE_TRACE = 1e-290  # Near underflow. Here, as at zero, a rescaled P is R.
 
 
@@ -46,6 +47,13 @@ class Method:
     def decomposes(self) -> bool:
         """Whether it takes an eigendecomposition."""
         return self.eigs or self.per_row_lambda
+
+
+def given_over_recorded(recorded: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A result's settings, as the user has changed them. Either of α and λ replaces both."""
+    if "alpha" in given or "lam" in given:
+        recorded = recorded | {"alpha": None, "lam": None}
+    return recorded | given
 
 
 def require_positive(name: str, value: float | None) -> None:

@@ -27,6 +27,7 @@ from precond_cli.fisher.mend import (
     unchanged_matrices,
 )
 from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
+from precond_cli.fisher.pilot import is_single_worth_trying
 from precond_cli.fisher.stack import Panel, Rows, Stack
 
 # It takes values, and the row and the column of the first.
@@ -139,7 +140,7 @@ def stream(R: Stack, method: Method, dtype: DTypeLike, write: WritePanel) -> Dia
 
     A wide R, or any in single precision, is written on trust, and again if a row needs mending.
     """
-    if method.tries_single:
+    if is_single_worth_trying(R, method):
         with suppress(NeedsDouble):
             length = min(R.panel_length or SINGLE_LENGTH, SINGLE_LENGTH)
             return _stream(replace(R, dtype=np.float32, panel_length=length), method, dtype, write)

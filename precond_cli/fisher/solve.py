@@ -3,59 +3,91 @@
 That is the form that a CUDA graph can record, and that single precision can try.
 """
 
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from precond_cli.backends.base import Array
+from precond_cli.backends.base import Array, ChainSettings
 from precond_cli.fisher.core import draft, finish, invert, rescaling
 from precond_cli.fisher.diagnostics import Diagnostics, diagnose
-from precond_cli.fisher.mend import SINGLE_LENGTH, is_in_range, is_safe_whatever_the_data, is_sound
+from precond_cli.fisher.inverse import ChainedFacts, InverseFacts, Weights
+from precond_cli.fisher.mend import (
+    SINGLE_LENGTH,
+    is_in_range,
+    is_routine,
+    is_sound,
+    needs_estimate,
+)
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import prepare
+from precond_cli.fisher.pilot import is_single_worth_trying
 from precond_cli.fisher.stack import Stack
 
-LARGEST_ROUTINE_ALPHA = 1e6
+
+class Unchecked(NamedTuple):
+    """What the steps give, before anything is judged."""
+
+    P: Array
+    S: InverseFacts
+    weights: Weights
+    scale: Array
+
+
+class Attempt(NamedTuple):
+    """P, its `Diagnostics`, and whether each matrix can be trusted. All are on the device."""
+
+    P: Array
+    gamma: Array
+    beta: Array
+    lam: Array
+    scale: Array
+    row_squares: Array
+    trusted: Array
 
 
 def solve(
     R: Stack, method: Method, dtype: DTypeLike, out: Array = None, *, may_recur: bool = False
 ) -> tuple[Array, Diagnostics]:
     """With `may_recur`, a GPU may record the work and replay it for later stacks like R."""
-    backend = R.backend
-    if method.tries_single and max(R.shape[1:]) <= SINGLE_LENGTH:
-        *arrays, trusted = attempt(replace(R, dtype=np.float32), method, dtype, out)
-    elif len(R.lone) or not is_routine(*R.shape[1:], method):
+    backend, (_, N, D) = R.backend, R.shape
+    if max(N, D) <= SINGLE_LENGTH and is_single_worth_trying(R, method):
+        tried = attempt(R.in_single(), method, dtype, out)
+    elif len(R.lone) or not (_is_chained(R, method) or is_routine(N, D, method)):
         return solve_with_checks(R, method, dtype, out)
     elif may_recur and R.real is None and not backend.is_host:
-        *arrays, trusted = backend.run_recurring(
-            method, lambda values: attempt(Stack.of(backend, values), method, dtype), R.whole.stored
-        )
+        tried = _recurring_attempt(R, method, dtype)
     else:
-        *arrays, trusted = attempt(R, method, dtype, out)
-    trusted = backend.to_host(trusted)
-    trusted[R.lone] = False
+        tried = attempt(R, method, dtype, out)
+    P = tried.P
+    found = Diagnostics(tried.gamma, tried.beta, tried.lam, tried.scale, tried.row_squares)
+    trusted = backend.to_host(tried.trusted)
+    if len(R.lone):
+        trusted[R.lone] = False
     if not trusted.all():
         again = np.flatnonzero(~trusted)
-        P, found = solve_with_checks(R.matrices(again), method, dtype)
-        for array, redone in zip(arrays, (P, *found), strict=False):
-            array[again] = redone
-    return arrays[0], Diagnostics(*arrays[1:])
+        P[again], redone = solve_with_checks(R.matrices(again), method, dtype)
+        for array, values in zip(found, redone, strict=True):
+            if array is not None:
+                array[again] = values
+    return P, found
 
 
-def attempt(R: Stack, method: Method, dtype: DTypeLike, out: Array = None) -> list[Array]:
-    """P, the diagnostics, and whether each matrix can be trusted. It never waits for the device."""
-    S = invert(R, R.gram(), method)
-    Y, weights = draft(S, R.whole)
-    if method.rescale:
-        scale = rescaling(S, weights.squares_of_U().sum(axis=1, keepdims=True))
-    else:
-        scale = R.backend.xp.ones(S.trace.shape)
-    P = finish(R, Y, weights, scale, dtype, out)
+def attempt(R: Stack, method: Method, dtype: DTypeLike, out: Array = None) -> Attempt:
+    """It never waits for the device."""
+    steps = chained if _is_chained(R, method) else _step_by_step
+    result = steps(R, method, dtype, out)
+    trusted = is_trusted(result, method)
+    found = diagnose(result.S, result.weights, result.scale, method)
+    return Attempt(
+        result.P, found.gamma, found.beta, found.lam, found.scale, found.row_squares, trusted
+    )
 
-    trusted = (is_sound(S, R.whole.rows, weights, method) & is_in_range(S)).all(axis=1)
-    return [P, *diagnose(S, weights, scale, method)[:-1], trusted]
+
+def is_trusted(result: Unchecked, method: Method) -> Array:
+    """For each matrix."""
+    sound = is_sound(result.S, slice(None), result.weights, method)
+    return (sound & is_in_range(result.S, method)).all(axis=1)
 
 
 def solve_with_checks(
@@ -66,6 +98,36 @@ def solve_with_checks(
     return P, solution.diagnostics(weights, dtype)
 
 
-def is_routine(N: int, D: int, method: Method) -> bool:
-    is_safe = is_safe_whatever_the_data(N, D, method) and not method.eigs
-    return is_safe and (method.alpha or 0) <= LARGEST_ROUTINE_ALPHA
+def _recurring_attempt(R: Stack, method: Method, dtype: DTypeLike) -> Attempt:
+    def work(values: Array) -> list[Array]:
+        return list(attempt(Stack.of(R.backend, values), method, dtype))
+
+    return Attempt(*R.backend.run_recurring(method, work, R.whole.stored))
+
+
+def _step_by_step(R: Stack, method: Method, dtype: DTypeLike, out: Array) -> Unchecked:
+    S = invert(R, R.gram(), method)
+    Y, weights = draft(S, R.whole)
+    if method.rescale:
+        scale = rescaling(S, weights.squares_of_U().sum(axis=1, keepdims=True))
+    else:
+        scale = R.backend.xp.ones(S.trace.shape)
+    return Unchecked(finish(R, Y, weights, scale, dtype, out), S, weights, scale)
+
+
+def _is_chained(R: Stack, method: Method) -> bool:
+    return not method.decomposes and R.backend.can_chain(R.shape[1], R.shape[2])
+
+
+def chained(R: Stack, method: Method, dtype: DTypeLike, out: Array = None) -> Unchecked:
+    """The steps of `core.py` in one call, for a back end that `can_chain` R."""
+    P = R.backend.empty(R.shape, dtype) if out is None else out
+    settings = ChainSettings(
+        alpha=method.alpha or 0.0,
+        lam=method.lam or 0.0,
+        rescale=method.rescale,
+        wants_errors=needs_estimate(R, method),
+    )
+    found = R.backend.chain(R.whole, None if R.real is None else R.N, settings, P)
+    weights = Weights(found.rr, found.h, found.yy, found.beta)
+    return Unchecked(P, ChainedFacts(R, found), weights, found.scale)

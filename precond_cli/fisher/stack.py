@@ -1,7 +1,9 @@
 """A stack of matrices on a device: whole, or a panel at a time if it is one large matrix."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +15,8 @@ from precond_cli.errors import InputError, NumericalError
 
 T = TypeVar("T")
 Rows = NDArray[np.intp]
+Fetch = Callable[[slice, slice], Array]  # The values in these rows and columns, on any device.
+_NO_MATRICES = np.arange(0)
 
 
 class Panel(Operand):
@@ -33,6 +37,10 @@ def shortest_useful_panel(short: int) -> int:
     return min(4 * short, 4096)
 
 
+def slices_of(R: Array) -> Fetch:
+    return lambda rows, cols: R[:, rows, cols]
+
+
 def _position(matrix: int, row: int | None, column: int | None) -> str:
     parts = {"matrix": matrix, "row": row, "column": column}
     return ", ".join(f"{axis} {at}" for axis, at in parts.items() if at is not None)
@@ -44,7 +52,7 @@ class Stack:
 
     backend: Backend
     shape: tuple[int, int, int]
-    fetch: Callable[[slice, slice], Array]  # The values in these rows and columns, on any device.
+    fetch: Fetch
     real: NDArray[np.bool_] | None = None  # (B, N): which rows are not padding, if any are.
     has_mask: bool = False  # Whether the user said so. A short last minibatch is padded too.
     panel_length: int | None = None
@@ -58,18 +66,26 @@ class Stack:
     def __post_init__(self) -> None:
         count, rows, cols = self.shape
         self.is_wide, self.is_whole = rows <= cols, self.panel_length is None
-        self.real_rows = np.full(count, rows) if self.real is None else self.real.sum(axis=1)
-        self.lone = (self.real_rows < 2).nonzero()[0]  # The matrices that have no two rows.
         self._whole: Panel | None = None
-        # The real rows, to broadcast against (B, N). A lone row counts as two, to keep N−1 > 0.
-        self.N: Array = max(rows, 2)
-        if self.real is not None:
+        # `N` counts the real rows, to broadcast against (B, N). `lone` lists the matrices that have
+        # no two of them. Those count as having two, to keep N−1 > 0.
+        if self.real is None:
+            self.N: Array = max(rows, 2)
+            self.lone = np.arange(count) if rows < 2 else _NO_MATRICES
+        else:
             self.N = self.backend.to_device(np.maximum(self.real_rows, 2.0)[:, None])
+            self.lone = np.flatnonzero(self.real_rows < 2)
+
+    @cached_property
+    def real_rows(self) -> NDArray[np.intp]:
+        """How many each matrix has, on the host."""
+        count, rows, _ = self.shape
+        return np.full(count, rows) if self.real is None else np.count_nonzero(self.real, axis=1)
 
     @staticmethod
     def of(backend: Backend, R: Array, **more: Any) -> "Stack":
         R = backend.to_device(R)
-        return Stack(backend, R.shape, lambda rows, cols: R[:, rows, cols], **more)
+        return Stack(backend, R.shape, slices_of(R), **more)
 
     @property
     def whole(self) -> Panel:
@@ -140,6 +156,12 @@ class Stack:
             dtype=np.float64,
             locate=lambda i, row, column: self.locate(int(chosen[i]), row, column),
         )
+
+    def in_single(self) -> "Stack":
+        """The same matrices, to be worked on in float32."""
+        single = copy(self)
+        single.dtype, single._whole = np.float32, None
+        return single
 
     def require_finite_trace(self, trace: Array) -> None:
         """The trace shows a NaN or an infinity for free, so only then is R searched."""

@@ -6,26 +6,25 @@ over panels of rows, and the two scales can be applied to the sum.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from precond_cli.backends.base import Array, Backend
 from precond_cli.errors import NumericalError, error_context, parameter
-from precond_cli.fisher.core import norm_ratio, share_of_trace, shift
+from precond_cli.fisher.core import shift
 from precond_cli.fisher.diagnostics import as_lambda
 from precond_cli.fisher.inverse import Weights
-from precond_cli.fisher.mend import ROUTINE_RANGE, SINGLE_RANGE
+from precond_cli.fisher.mend import is_in_range
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import Solution, prepare
 from precond_cli.fisher.refine import directions, norms
-from precond_cli.fisher.solve import is_routine
+from precond_cli.fisher.solve import Unchecked, chained, is_trusted
 from precond_cli.fisher.stack import Panel, Stack
 
 RowsOf = Callable[[slice], tuple[Array, Array, Weights]]  # These rows of R as stored, and of P.
-# Each type, with its range of traces and the most that it may magnify roundings.
-_TRIES = (np.float32, SINGLE_RANGE, 12), (np.float64, ROUTINE_RANGE, np.inf)
+# For the estimated error of a whole side, by norm. Δ is then right to about 1e-6 of its own.
+_DOUBT_IN_SINGLE = 4e-6
 _MOST_ROWS_IN_SINGLE = 1 << 14
 
 
@@ -40,7 +39,7 @@ class LayerUpdate(NamedTuple):
     gradient_lambda: Array
 
 
-def with_zero_bias(backend: Backend, update: LayerUpdate) -> LayerUpdate:
+def _with_zero_bias(backend: Backend, update: LayerUpdate) -> LayerUpdate:
     """For a layer without a bias, whose X has no ones."""
     delta = backend.xp.zeros((*update.delta.shape[:2], update.delta.shape[2] + 1))
     delta[..., :-1] = update.delta
@@ -52,101 +51,147 @@ def with_ones(backend: Backend, X: Array) -> Array:
 
 
 class Summed(NamedTuple):
-    """For a stack of layers, BᵀA = scale · product. For a lone layer, the figures may be floats."""
+    """For a stack of layers, BᵀA = scale · product."""
 
     product: Array
-    scale: Array
+    scale: Array  # Of shape (B,), as is the next.
     lengths: Array  # Σ ‖a_n‖ ‖b_n‖.
+    input_squares: Array  # ‖r_n‖² for the rows of X,
+    gradient_squares: Array  # and for those of G.
+    plain: Array | None = None  # GᵀX, if it was asked for.
 
     def factor(self, backend: Backend, lr: float, max_change: float | None) -> Array:
         return 1 / backend.xp.maximum(self.lengths * (lr / (max_change or np.inf)), 1)
 
 
+def finished_update(
+    X: Stack,
+    G: Stack,
+    method: Method,
+    *,
+    lr: float,
+    max_change: float | None,
+    dtype: np.dtype[Any],
+    has_bias: bool,
+) -> tuple[LayerUpdate, tuple[Array, Array]]:
+    """`layer_update`, with Δ as users get it: in `dtype`, and always with a column for the bias."""
+    backend = X.backend
+    found, squares = layer_update(X, G, method, lr, max_change)
+    _require_representable(backend, found, dtype)
+    if not has_bias:
+        found = _with_zero_bias(backend, found)
+    return found._replace(delta=backend.convert(found.delta, dtype)), squares
+
+
 def layer_update(
     X: Stack, G: Stack, method: Method, lr: float = 1, max_change: float | None = None
-) -> tuple[LayerUpdate, Array]:
-    """X already has its column of ones. Also gives ‖r_n‖² for the rows of X and of G, stacked.
-
-    `method` rescales. Each stack is whole, or else tall and in panels.
-    """
-    backend, found = X.backend, None
-    if X.is_whole and G.is_whole and X.real is None:
-        found = at_once(backend, X.whole.stored, G.whole.stored, method)
-    if found:
-        found = Summed(found.product, *map(np.atleast_1d, found[1:]))
-        x, g = X.whole.X, G.whole.X
-        squares, plain = np.stack([np.vecdot(x, x), np.vecdot(g, g)]), _plain(backend, x, g)
-    else:
-        found, squares, plain = with_checks(X, G, method, with_plain=True)
-    factor, delta = found.factor(backend, lr, max_change), found.product
-    delta *= found.scale[:, None, None]
-    angle = _angle(backend, delta, plain)
-    delta *= (lr * factor)[:, None, None]
-    t = squares.sum(axis=2, keepdims=True)
-    lambdas = (as_lambda(R, shift(R, t[i], method), method)[:, 0] for i, R in enumerate((X, G)))
-    return LayerUpdate(delta, factor, lr * found.lengths, angle, *lambdas), squares
-
-
-def at_once(backend: Backend, X: Array, G: Array, method: Method) -> Summed | None:
-    """The usual case in one call, if the back end has one and the result can be trusted.
-
-    Single precision is kept only where the product is right to about 1e-6 of its norm.
-    """
-    if not (shifts := _routine_shifts(*X.shape[1:], G.shape[2], method)):
-        return None
-    tries_single = method.tries_single and X.shape[1] <= _MOST_ROWS_IN_SINGLE
-    for dtype, (low, high), most in _TRIES[not tries_single :]:
-        if not (sums := backend.layer_sums(X, G, shifts, dtype)):
-            break
-        figures = sums.figures[0].tolist() if len(X) == 1 else sums.figures.T  # Floats are quicker.
-        lengths, magnification, t_X, t_G, of_A, of_B = figures
-        is_sound = (low < t_X) & (t_X < high) & (low < t_G) & (t_G < high) & (magnification < most)
-        if is_sound is True or np.all(is_sound):
-            scale = norm_ratio(t_X, of_A) * norm_ratio(t_G, of_B)
-            return Summed(sums.product, scale, lengths * scale)
-    return None
-
-
-@lru_cache(maxsize=1024)
-def _routine_shifts(
-    N: int, inputs: int, outputs: int, method: Method
-) -> tuple[float, float] | None:
-    if N < 2 or not all(is_routine(N, D, method) for D in (inputs, outputs)):
-        return None
-    assert method.alpha
-    return share_of_trace(method.alpha, N, inputs), share_of_trace(method.alpha, N, outputs)
-
-
-def with_checks(
-    X: Stack, G: Stack, method: Method, *, with_plain: bool = False
-) -> tuple[Summed, Array, Array]:
-    """Also gives ‖r_n‖² for the rows of both, and if asked the plain gradient GᵀX."""
+) -> tuple[LayerUpdate, tuple[Array, Array]]:
+    """X already has its column of ones. Also gives ‖r_n‖² for the rows of X and of G."""
     backend = X.backend
-    solutions = [_prepared(R, method) for R in (X, G)]
-    rows_of_X, rows_of_G = map(_rows_of, solutions)
+    summed = sum_layer(X, G, method, with_plain=True)
+    factor, delta = summed.factor(backend, lr, max_change), summed.product
+    delta *= summed.scale[:, None, None]
+    angle = _angle(backend, delta, summed.plain)
+    delta *= (lr * factor)[:, None, None]
+    found = LayerUpdate(
+        delta=delta,
+        factor=factor,
+        change=lr * summed.lengths,
+        angle=angle,
+        input_lambda=_lambda_of(X, summed.input_squares, method),
+        gradient_lambda=_lambda_of(G, summed.gradient_squares, method),
+    )
+    return found, (summed.input_squares, summed.gradient_squares)
+
+
+def _lambda_of(R: Stack, squares: Array, method: Method) -> Array:
+    t = squares.sum(axis=1, keepdims=True)
+    return as_lambda(R, shift(R, t, method), method)[:, 0]
+
+
+def sum_layer(X: Stack, G: Stack, method: Method, *, with_plain: bool = False) -> Summed:
+    """`method` rescales. Each stack is whole, or else tall and in panels."""
+    summed = _at_once(X, G, method, with_plain=with_plain)
+    return summed or _with_checks(X, G, method, with_plain=with_plain)
+
+
+def _at_once(X: Stack, G: Stack, method: Method, *, with_plain: bool) -> Summed | None:
+    """The usual case, if the back end can chain both sides and their results can be trusted."""
+    backend, N = X.backend, X.shape[1]
+    for R in (X, G):
+        if len(R.lone) or not (R.is_whole and backend.can_chain(N, R.shape[2])):
+            return None
+    is_single = method.tries_single and N <= _MOST_ROWS_IN_SINGLE
+    A = _trusted_side(X, method, is_single=is_single)
+    B = A and _trusted_side(G, method, is_single=is_single)
+    if not (A and B):
+        return None
+    squares = A.weights.squares_of_U() * B.weights.squares_of_U()
+    lengths = np.sqrt(squares).sum(axis=1, keepdims=True) * (A.scale * B.scale * (X.N - 1) ** 2)
+    return Summed(
+        product=backend.transposed_product(B.P, A.P),
+        scale=np.ones(len(lengths)),
+        lengths=lengths[:, 0],
+        input_squares=A.weights.rr,
+        gradient_squares=B.weights.rr,
+        plain=_plain(backend, X.whole.stored, G.whole.stored) if with_plain else None,
+    )
+
+
+def _trusted_side(R: Stack, method: Method, *, is_single: bool) -> Unchecked | None:
+    if is_single:
+        side = chained(R.in_single(), method, np.float32)
+        # A sum over the rows need not have its shortest ones right.
+        squares = side.weights.squares_of_U()
+        errors = side.S.error(slice(None), side.weights)
+        is_accurate = np.vecdot(errors, errors * squares) <= _DOUBT_IN_SINGLE**2 * squares.sum(1)
+        if is_accurate.all() and is_in_range(side.S, method).all():
+            return side
+    side = chained(R, method, np.float32 if is_single else np.float64)
+    return side if is_trusted(side, method).all() else None
+
+
+def _with_checks(X: Stack, G: Stack, method: Method, *, with_plain: bool) -> Summed:
+    backend = X.backend
+    of_X, of_G = _prepared(X, method), _prepared(G, method)
+    rows_of_X, rows_of_G = _rows_of(of_X), _rows_of(of_G)
     squares = backend.xp.empty((2, *X.shape[:2]))
 
-    def sums(rows: slice) -> list[Array]:
-        (x, A, of_A), (g, B, of_B) = rows_of_X(rows), rows_of_G(rows)
-        squares[0, :, rows], squares[1, :, rows] = of_A.rr, of_B.rr
-        by_row = norms(A) * norms(B), of_A.squares_of_U(), of_B.squares_of_U()
-        totals = [values.sum(axis=1, keepdims=True) for values in by_row]
-        plain = [_plain(backend, x, g)] if with_plain else []
-        return [backend.matmul(B.mT, A), *totals, *plain]
+    def sums(rows: slice) -> dict[str, Array]:
+        x, A, weights_of_A = rows_of_X(rows)
+        g, B, weights_of_B = rows_of_G(rows)
+        squares[0, :, rows], squares[1, :, rows] = weights_of_A.rr, weights_of_B.rr
+        by_row = {
+            "lengths": norms(A) * norms(B),
+            "squares of A": weights_of_A.squares_of_U(),
+            "squares of B": weights_of_B.squares_of_U(),
+        }
+        found = {name: values.sum(axis=1, keepdims=True) for name, values in by_row.items()}
+        if with_plain:
+            found["plain"] = _plain(backend, x, g)
+        found["product"] = backend.matmul(B.mT, A)
+        return found
 
     terms = (G if X.is_whole else X).map_rows(sums)
     totals = next(terms)
     for more in terms:
-        for total, term in zip(totals, more, strict=True):
-            total += term
-    of_X, of_G = (scale[:, 0] for scale in map(Solution.scale_for, solutions, totals[2:4]))
+        for name, term in more.items():
+            totals[name] += term
+    scale_of_A = of_X.scale_for(totals["squares of A"])[:, 0]
+    scale_of_B = of_G.scale_for(totals["squares of B"])[:, 0]
     # The two scales together could overflow, where neither does by itself.
-    totals[0] *= of_X[:, None, None]
-    found = Summed(totals[0], of_G, totals[1][:, 0] * of_X * of_G)
-    return found, squares, totals[-1] if with_plain else None
+    totals["product"] *= scale_of_A[:, None, None]
+    return Summed(
+        product=totals["product"],
+        scale=scale_of_B,
+        lengths=totals["lengths"][:, 0] * scale_of_A * scale_of_B,
+        input_squares=squares[0],
+        gradient_squares=squares[1],
+        plain=totals.get("plain"),
+    )
 
 
-def require_fit(backend: Backend, update: LayerUpdate, dtype: np.dtype[Any]) -> None:
+def _require_representable(backend: Backend, update: LayerUpdate, dtype: np.dtype[Any]) -> None:
     """Unless it is truly zero, Δ may neither overflow `dtype` nor sink to its subnormals."""
     peak, limits = backend.to_host(abs(update.delta).max(axis=(1, 2))), np.finfo(dtype)
     is_zero = (peak == 0) & np.isnan(backend.to_host(update.angle))
@@ -156,7 +201,9 @@ def require_fit(backend: Backend, update: LayerUpdate, dtype: np.dtype[Any]) -> 
 
 
 def _plain(backend: Backend, X: Array, G: Array) -> Array:
-    return backend.matmul(backend.convert(G, np.float64).mT, backend.convert(X, np.float64))
+    return backend.transposed_product(
+        backend.convert(G, np.float64), backend.convert(X, np.float64)
+    )
 
 
 def _prepared(R: Stack, method: Method) -> Solution:

@@ -13,7 +13,7 @@ from precond_cli.fisher.diagnostics import notices_about
 from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.panels import WritePanel
 from precond_cli.fisher.stack import Stack
-from precond_cli.fisher.update import LayerUpdate, layer_update, require_fit, with_zero_bias
+from precond_cli.fisher.update import LayerUpdate, finished_update
 from precond_cli.formats.base import Scalar, StoredArray
 from precond_cli.formats.result_file import RECORDED_BY, WITHOUT_BIAS
 from precond_cli.jobs.recorded import sides_of_dump
@@ -79,10 +79,14 @@ class Update(Operation[Figures]):
         stacks, dtype = (item.stack(backend, 0), item.stack(backend, 1)), _dtype(item.subject)
         if RECORDED_BY in item.subject.arrays[1].settings:
             stacks = _without_zero_gradients(*stacks)
-        found, squares = layer_update(*stacks, self.method, self.lr, self.max_change)
-        require_fit(backend, found, dtype)
-        found = found if item.batching.reading.append_ones else with_zero_bias(backend, found)
-        found = found._replace(delta=backend.convert(found.delta, dtype))
+        found, squares = finished_update(
+            *stacks,
+            self.method,
+            lr=self.lr,
+            max_change=self.max_change,
+            dtype=dtype,
+            has_bias=item.batching.reading.append_ones,
+        )
         values = {name: backend.to_host(array) for name, array in found._asdict().items()}
         notices = [notices_about(R, squares[side], self.method) for side, R in enumerate(stacks)]
         return Computed({k: v for k, v in values.items() if k != "delta"}, notices, values)

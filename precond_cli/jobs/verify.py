@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from precond_cli.backends.base import Backend
 from precond_cli.errors import InputError, Notice, NoticeKind, Notify, error_context
 from precond_cli.fisher.diagnostics import spread
-from precond_cli.fisher.method import Method
+from precond_cli.fisher.method import Method, given_over_recorded
 from precond_cli.fisher.panels import WritePanel
 from precond_cli.fisher.verify.comparison import Tolerance
 from precond_cli.fisher.verify.explain import Explanation, bytes_to_explain, explain
@@ -100,11 +100,9 @@ class Verify(Operation[list[Finding]]):
         ):
             text = f"{P.path}: the options given replace the settings that it records"
             notify(Notice(NoticeKind.SETTINGS_REPLACED, text))
-        if given.keys() & {"alpha", "lam"}:
-            recorded |= {"alpha": None, "lam": None}
         if "exclude" in given and "exclude" in recorded:
             given = given | {"exclude": f"{recorded['exclude']}\n{given['exclude']}"}
-        return recorded | given | {"eigs": False}
+        return given_over_recorded(recorded, given) | {"eigs": False}
 
     def cost(self, subject: Subject) -> CostModel:
         assert isinstance(subject, _Claim)

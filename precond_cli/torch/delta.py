@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from precond_cli.backends.base import Array, Backend
-from precond_cli.backends.host import cpu_for
 from precond_cli.backends.threads import blas_threads
+from precond_cli.devices.choice import cpu_for
 from precond_cli.devices.opening import open_gpu
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.stack import Stack
-from precond_cli.fisher.update import Summed, at_once, with_checks
+from precond_cli.fisher.update import Summed, sum_layer
 
 _THREADED_VALUES = 1 << 17  # A smaller layer takes one thread, and setting the limit takes time.
 
@@ -41,9 +41,9 @@ def delta_over_lr(
         with _threads_for(backend, x.size + g.size):
             summed = _summed(backend, x, g, method)
         multiple = summed.scale * summed.factor(backend, lr, max_change)
-        if isinstance(multiple, float) and summed.product.dtype == x.dtype:
-            return Direction(_as_tensor(backend, summed.product[0]), multiple)
-        multiples = backend.xp.asarray(multiple).reshape(-1, 1, 1)
+        if backend.is_host and len(x) == 1 and summed.product.dtype == x.dtype:
+            return Direction(_as_tensor(backend, summed.product[0]), multiple.item())
+        multiples = multiple.reshape(-1, 1, 1)
         delta = backend.convert(summed.product * multiples, x.dtype)
         return Direction(_as_tensor(backend, delta.reshape(-1, x.shape[2])))
 
@@ -54,11 +54,10 @@ def _summed(backend: Backend, X: Array, G: Array, method: Method) -> Summed:
         if len(X) > 1:  # Each group of a convolution has its own padding.
             X = X * backend.to_device(real[:, :, None])
             stacks = Stack.of(backend, X, real=real), Stack.of(backend, G, real=real)
-            return with_checks(*stacks, method)[0]
+            return sum_layer(*stacks, method)
         kept = backend.to_device(real[0].nonzero()[0])
         X, G = X[0][kept][None], G[0][kept][None]
-    summed = at_once(backend, X, G, method)
-    return summed or with_checks(Stack.of(backend, X), Stack.of(backend, G), method)[0]
+    return sum_layer(Stack.of(backend, X), Stack.of(backend, G), method)
 
 
 def _threads_for(backend: Backend, values: int) -> AbstractContextManager[None]:

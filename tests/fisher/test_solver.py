@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import precond_cli
 from precond_cli import InputError, NumericalError
+from precond_cli.backends.cpu import CPU
+from precond_cli.fisher import solve
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import stream
 from precond_cli.fisher.stack import Stack
@@ -42,6 +44,12 @@ def run(backend):
         return replace(result, **arrays)
 
     return run
+
+
+@pytest.fixture
+def always_trying_single(monkeypatch):
+    """The checks must hold by themselves, whatever a sample has foretold."""
+    monkeypatch.setattr(solve, "is_single_worth_trying", lambda R, method: method.tries_single)
 
 
 def in_panels(backend, R, length, **options):
@@ -118,7 +126,7 @@ def test_breakdown_names_the_row(run):
 
 
 @pytest.mark.parametrize("name", HARD)
-def test_single_precision_keeps_its_promise(run, name):
+def test_single_precision_keeps_its_promise(run, always_trying_single, name):
     for alpha in ALPHAS:
         stack = np.stack([gaussian(*HARD[name].shape, seed=5), HARD[name]])
         found = run(stack, alpha, rescale=alpha == 4, precision="single")
@@ -128,7 +136,7 @@ def test_single_precision_keeps_its_promise(run, name):
 
 @pytest.mark.parametrize("alpha", ALPHAS)
 @pytest.mark.parametrize("path", DUMPS, ids=lambda path: path.stem)
-def test_single_precision_on_real_dumps(run, path, alpha):
+def test_single_precision_on_real_dumps(run, always_trying_single, path, alpha):
     found = run(np.load(path), alpha, precision="single")
     assert worst_error(found.P, solved_dump(path, alpha)) < 1e-4
 
@@ -136,7 +144,7 @@ def test_single_precision_on_real_dumps(run, path, alpha):
 @pytest.mark.parametrize(
     "shape", [(260, 200), (530, 740), (18, 254), (3, 190), (890, 54), (4, 65536), (2, 600000)]
 )
-def test_single_precision_where_roundings_do_not_average_out(run, shape):
+def test_single_precision_where_roundings_do_not_average_out(run, always_trying_single, shape):
     """Nearly equal terms round the same way, and a huge row makes r·y cancel."""
     near_constant = gaussian(*shape) + 3000
     with_outlier = near_constant * np.where(np.arange(shape[0]) == 1, 40, 1)[:, None]
@@ -148,8 +156,25 @@ def test_single_precision_where_roundings_do_not_average_out(run, shape):
 
 
 def test_single_precision_is_used_where_it_is_safe(run):
-    R = gaussian(64, 200)
-    assert 2e-7 < worst_error(run(R, precision="single").P, leave_one_out(R)) < 1e-5
+    R = gaussian(128, 300)
+    assert 2e-7 < worst_error(run(R, precision="single").P, solve_in_row_span(R, 0.1)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("shape", "mean", "alpha", "is_worth_it"),
+    [
+        ((1, 600, 600), 0, 4, True),
+        ((1, 600, 600), 0, 0.1, False),
+        ((1, 200, 900), 30, 0.1, False),
+        ((400, 40, 20), 0, 0.1, True),
+        ((400, 40, 20), 30, 0.001, False),
+    ],
+)
+def test_a_sample_foretells_whether_single_precision_passes(shape, mean, alpha, is_worth_it):
+    R, method = Stack.of(CPU, gaussian(*shape) + mean), Method(alpha, precision="single")
+    with CPU.active():
+        assert solve.is_single_worth_trying(R, method) == is_worth_it
+        assert (solve.attempt(R.in_single(), method, np.float32).trusted == is_worth_it).all()
 
 
 @pytest.mark.parametrize("shape", [(30, 8), (8, 30)])
@@ -186,7 +211,7 @@ def test_the_floor_on_the_trace(run):
 
 @pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 @pytest.mark.parametrize("options", [{}, {"eigs": True}, {"precision": "single"}])
-def test_a_value_that_is_not_finite_is_located(run, value, name, options):
+def test_a_value_that_is_not_finite_is_located(run, always_trying_single, value, name, options):
     R = gaussian(2, 3, 20, 30)
     R[1, 2, 7, 9] = value
     with pytest.raises(InputError, match=rf"{name} at R\[1, 2, 7, 9\]"):

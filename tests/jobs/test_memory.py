@@ -14,9 +14,9 @@ LIMIT = ["--max-memory", "32M"]
 CEILING = 32 + 80  # Megabytes: the limit, and what the manual allows Python and its libraries.
 
 
-def for_numba(precond):
-    """A limit this low has no room for it, so only these tests' demand loads it."""
-    return 128 * (precond.env["PRECOND_KERNELS"] == "compiled")
+def for_kernels(precond):
+    """A limit this low has no room for them, so only these tests' demand loads them."""
+    return 64 if precond.env["PRECOND_KERNELS"] == "compiled" else 0
 
 
 @pytest.mark.parametrize("shape", [(400000, 64), (64, 400000)], ids=["tall", "wide"])
@@ -29,7 +29,7 @@ def test_a_matrix_larger_than_the_memory_limit(precond, device, shape):
         ["verify", "R.npy", "P.h5"],
     ):
         peak = precond.peak_megabytes(*command, *LIMIT, "--device", device)
-        assert device != "cpu" or peak < 180 + for_numba(precond)  # R and P take 205 MB.
+        assert device != "cpu" or peak < 180 + for_kernels(precond)  # R and P take 205 MB.
     with h5py.File("P.h5") as file:
         assert worst_error(file["P"], precondition(R, rescale=True).P) < 2e-7
 
@@ -55,7 +55,7 @@ def test_update_streams_its_rows(precond, device):
     np.savez("layer.npz", x=X, g=G)
     command = ["update", "layer.npz:x", "layer.npz:g", "-o", "d.npy", "--device", device]
     peak = precond.peak_megabytes(*command, *LIMIT)
-    assert device != "cpu" or peak < CEILING + for_numba(
+    assert device != "cpu" or peak < CEILING + for_kernels(
         precond
     )  # The two sides take 156 MB in float64.
     sides = np.c_[X, np.ones(len(X))], G.astype(float)

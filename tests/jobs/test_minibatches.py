@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from precond_cli.cli import app
-from precond_cli.jobs.runner.engine import Engine
+from precond_cli.jobs.runner import engine
+from precond_cli.jobs.runner.plan import make_plan
 from tests.truth import gaussian, leave_one_out, worst_error
 
 
@@ -53,12 +54,12 @@ def test_any_combination(
         "--mask",
         "mask.npy",
     ] * masked
-    plan, common = Engine.plan, ["-q", "--device", device]
+    common = ["-q", "--device", device]
     if "panel_length" in portion:
-        portion = {**portion, "per_block": 1, "workers": 0}
+        portion = {**portion, "per_block": 1, "block_threads": 0}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("rows"))
-        patch.setattr(Engine, "plan", lambda *arguments: plan(*arguments)._replace(**portion))
+        patch.setattr(engine, "make_plan", lambda *a, **k: make_plan(*a, **k)._replace(**portion))
         np.save("R.npy", R)
         np.save("mask.npy", mask)
         for output in ("P.npy", f"out.{suffix}"):

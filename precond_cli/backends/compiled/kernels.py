@@ -9,9 +9,8 @@ from typing import Any
 
 from numba import njit
 
+from precond_cli.backends.compiled.catalogue import COLS, ROWS
 from precond_cli.backends.compiled.tile import (
-    COLS,
-    ROWS,
     at,
     combine,
     copy_line,
@@ -21,8 +20,12 @@ from precond_cli.backends.compiled.tile import (
 )
 
 Pointer = Any
-OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
-helper: Any = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+helper: Any = njit(
+    fastmath={"contract", "reassoc"},
+    error_model="numpy",
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+)
 
 
 @helper
@@ -253,3 +256,32 @@ def weighted_squares(
             for j in range(n):
                 total += s[j] * weight[j] * s[j]
             out[b * n + i] = total
+
+
+def transposed_product(
+    C: Pointer,
+    A: Pointer,
+    B: Pointer,
+    work: Pointer,
+    c_row: int,
+    c_next: int,
+    count: int,
+    N: int,
+    a_cols: int,
+    b_cols: int,
+    chunk: int,
+) -> None:
+    """C = AᵀB, where A and B are in C order and have N rows."""
+    packed_B = at(work, chunk * (a_cols + -a_cols % COLS))
+    for b in range(count):
+        c = at(C, b * c_next)
+        for start in range(0, N, chunk):
+            steps, first_row = min(chunk, N - start), b * N + start
+            _pack(work, at(A, first_row * a_cols), a_cols, steps, a_cols)
+            _pack(packed_B, at(B, first_row * b_cols), b_cols, steps, b_cols)
+            for j in range(0, b_cols, COLS):
+                strip = at(packed_B, j * steps)
+                for i in range(0, a_cols, ROWS):
+                    left = at(work, (i - i % COLS) * steps + i % COLS)
+                    target = at(c, i * c_row + j)
+                    tile(target, c_row, left, 1, COLS, strip, COLS, steps, 1, start > 0)

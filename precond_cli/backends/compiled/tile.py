@@ -9,20 +9,20 @@ from itertools import product
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-ROWS, COLS = 8, 16
-FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+from precond_cli.backends.compiled.cache import processor
+from precond_cli.backends.compiled.catalogue import COLS, ROWS
+
 _INDEX, _FUSED = types.intp, ("contract",)
 Typed = tuple[Any, Callable[..., Any]]  # A signature, and the function that emits its code.
 
 
 def _in_registers(bits: int) -> tuple[int, int]:
     """AVX-512 has room for the whole tile. AVX2 holds eight vectors of sums, and NEON sixteen."""
-    return (ROWS, COLS) if "+avx512f" in FEATURES else (4, 512 // bits)
+    return (ROWS, COLS) if "+avx512f" in processor().features else (4, 512 // bits)
 
 
 class _Vectors:
@@ -72,6 +72,26 @@ def like(typing: Any, pointer: Any, value: Any) -> Typed:
         return values[1]
 
     return pointer.dtype(pointer, pointer.dtype), build
+
+
+@intrinsic
+def call(typing: Any, address: Any, arguments: Any) -> Typed:
+    """Run the kernel at this address on a tuple of pointers and integers."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, arguments = values
+        # Numba's functions first take a place for their result and one for an exception.
+        unused = cgutils.alloca_once(builder, cgutils.voidptr_t)
+        passed = [unused, unused]
+        for value, kind in zip(
+            cgutils.unpack_tuple(builder, arguments), signature.args[1], strict=True
+        ):
+            is_pointer = isinstance(kind, types.CPointer)
+            passed.append(value if is_pointer else context.cast(builder, value, kind, _INDEX))
+        function = ir.FunctionType(ir.IntType(32), [value.type for value in passed])
+        builder.call(builder.inttoptr(address, function.as_pointer()), passed)
+
+    return types.void(_INDEX, arguments), build
 
 
 @intrinsic

@@ -13,31 +13,21 @@ from numpy.typing import NDArray
 
 from precond_cli.backends.allocation import allotted_memory, allotted_threads
 from precond_cli.backends.base import Backend
-from precond_cli.backends.cpu import CPU
-from precond_cli.backends.host import LEAST_MEMORY, cpu_for, lacks_kernels, seconds_saved
 from precond_cli.backends.threads import blas_threads, default_threads, ordered_map
-from precond_cli.devices.choice import Devices
-from precond_cli.errors import (
-    Notice,
-    NoticeKind,
-    Notify,
-    ResourceError,
-    error_context,
-    install_hint,
-)
-from precond_cli.fisher.stack import Stack
+from precond_cli.devices.choice import Devices, seconds_saved
+from precond_cli.errors import Notify, error_context
+from precond_cli.fisher.stack import Fetch, Stack, slices_of
 from precond_cli.formats.base import StoredArray
 from precond_cli.formats.inputs import spooled
 from precond_cli.formats.storage.runs import read_run
 from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.minibatches import Batching, Block
-from precond_cli.jobs.runner.plan import Cost, CostModel, Plan, Resources, make_plan
+from precond_cli.jobs.runner.plan import Cost, CostModel, Plan, Resources, Side, make_plan
 from precond_cli.jobs.runner.rows import RowReader
 
 T = TypeVar("T")
 
 SHARE_OF_ALLOCATION = 0.6  # The rest is for Python, libraries and the files' dirty pages.
-WORTH_MENTIONING_SECONDS = 2.0
 GPU_EIGEN_SIZE = 1024  # A GPU decomposes a smaller matrix no faster than the CPU's threads do.
 
 
@@ -90,19 +80,19 @@ class WorkItem:
         return block.stacked(read_run(self.subject.beside[name], block.start, block.stop))
 
     def stack(self, backend: Backend, which: int = 0) -> Stack:
-        block, reader, plan = self.block, self.readers[which], self.plan
-        facts: dict[str, Any] = reader.facts(block) | {"spare_bytes": plan.spare_bytes}
-        shape = 1, block.batch, reader.batching.cols
-        if not self.in_panels or (plan.cuts_only_rows and shape[1] <= shape[2]):
-            return Stack.of(backend, self.load(which), **facts)
+        block, reader = self.block, self.readers[which]
+        shape = block.count, block.batch, reader.batching.cols
 
-        def fetch(rows: slice, cols: slice) -> NDArray[Any]:
+        def read_panel(rows: slice, cols: slice) -> NDArray[Any]:
             in_array = slice(block.start + rows.start, block.start + rows.stop)
             with error_context(reader.array.label):
                 return reader.read(backend, in_array, cols)[None]
 
-        facts |= {"panel_length": plan.panel_length, "workers": plan.panel_workers}
-        return Stack(backend, shape, fetch, **facts)
+        if self.plan.cuts(block.batch, reader.batching.cols):
+            fetch: Fetch = read_panel
+        else:
+            fetch = slices_of(backend.to_device(self.load(which)))
+        return self.plan.stack(backend, shape, fetch, **reader.facts(block))
 
 
 class Engine:
@@ -112,18 +102,15 @@ class Engine:
         self.devices = Devices(resources.device, self.threads, notify)
         self.bytes_ahead = 0  # Of the inputs that wait, which may make a GPU worth starting.
         self._threads_to_start = self.threads
-        self._job_bytes, self._notify = resources.job_bytes, notify
-        self._has_room_for_kernels = self.memory >= LEAST_MEMORY
-        self._saved = 0.0  # What the compiled kernels would have saved this task so far.
-
-    def for_one_task(self) -> "Engine":
-        """A task's back end must not depend on which other tasks are still to be done."""
-        return copy(self)
+        self._sharers = 1  # Of the job's memory.
+        self._job_bytes = resources.job_bytes
 
     def for_one_thread(self) -> "Engine":
         """An engine for one of the threads, with its share of the memory."""
         own = copy(self)
-        own._threads_to_start, own.memory = 0, self.memory // self.threads
+        own._threads_to_start = 0
+        own.memory = self.memory // self.threads
+        own._sharers = self.threads
         return own
 
     def limiting_blas(self) -> AbstractContextManager[object]:
@@ -131,38 +118,55 @@ class Engine:
         is_unlimited = self.threads == os.cpu_count() == default_threads()
         return nullcontext() if is_unlimited else blas_threads(self.threads)
 
-    def plan(self, subject: Subject, model: CostModel) -> Plan:
-        cost, count = Cost.of(subject.arrays, subject.batchings, model), subject.batchings[0].count
+    def items(
+        self, subjects: Iterable[Subject], model_of: Callable[[Subject], CostModel]
+    ) -> Iterator[WorkItem]:
+        """The blocks of one input's subjects. What comes from a pipe is read here, in order."""
+        bytes_so_far = 0  # A pipe's length shows only as it goes.
+        for subject in subjects:
+            first = subject.batchings[0]
+            cost = _cost_of(subject, model_of(subject))
+            bytes_so_far += cost.stored_bytes * first.count
+            with error_context(first.label):
+                plan = self._plan(subject, cost, job_bytes=max(self._job_bytes, bytes_so_far))
+            yield from self._items_of(subject, plan)
+
+    def _plan(self, subject: Subject, cost: Cost, *, job_bytes: int) -> Plan:
+        model, count = cost.model, subject.batchings[0].count
         expected = max(count, file_size(subject.arrays[0].path) // cost.stored_bytes)
         flops = 0 if model.decomposes and cost.short < GPU_EIGEN_SIZE else cost.flops
-        in_all = max(expected, self.bytes_ahead / cost.stored_bytes)
-        size = flops * count, cost.stored_bytes * count
-        backend = self.devices.pick(*size, times=in_all / count, is_single=model.is_single)
-        if backend.is_host and not model.decomposes:
-            backend = self._cpu_for(subject, max(expected, self._job_bytes / cost.stored_bytes))
-        planner = partial(make_plan, cost, count, expected, self._threads_to_start, self.memory)
-        with suppress(ResourceError):  # The memory that the kernels take may be what it lacks.
-            if backend.is_host:
-                return planner(backend)
-        backend = CPU if backend.is_host else backend
-        return self.devices.with_cpu_fallback(backend, planner)
+        saving_each = sum(seconds_saved(side.rows, side.cols) for side in cost.sides)
+        if model.decomposes:
+            saving_each = 0
+        # The saving is the whole job's, done already or not, so that a rerun chooses alike.
+        backend = self.devices.pick(
+            flops * count,
+            cost.stored_bytes * count,
+            times=max(expected, self.bytes_ahead / cost.stored_bytes) / count,
+            is_single=model.is_single,
+            kernels_saving=saving_each * job_bytes / cost.stored_bytes / self.threads,
+            spare_memory=(self.memory - cost.least_bytes) * self._sharers,
+        )
 
-    def _cpu_for(self, subject: Subject, matrices_in_job: float) -> Backend:
-        each = sum(seconds_saved(side.batch, side.cols) for side in subject.batchings)
-        each /= self.threads
-        self._saved += each * subject.batchings[0].count  # A stream's length shows only as it goes.
-        saving = max(self._saved, each * matrices_in_job) * self._has_room_for_kernels
-        if saving > WORTH_MENTIONING_SECONDS and lacks_kernels():
-            text = f"with Numba this job would be about twice as fast: {install_hint('fast')}"
-            self._notify(Notice(NoticeKind.SLOW, text))
-        return cpu_for(saving)
+        def plan_on(chosen: Backend) -> Plan:
+            memory = chosen.usable_memory(self.memory)
+            return make_plan(
+                chosen,
+                cost,
+                count=count,
+                expected=expected,
+                threads=self._threads_to_start,
+                memory=memory,
+                is_device_short=memory < self.memory and not chosen.is_host,
+            )
 
-    def items(self, subject: Subject, model: CostModel) -> Iterator[WorkItem]:
-        """What comes from a pipe is read here, in order."""
-        arrays, first, copies = subject.arrays, subject.batchings[0], ExitStack()
-        with error_context(first.label):
-            plan = self.plan(subject, model)
-            if plan.panel_length or first.splits_stored_rows:
+        return self.devices.with_cpu_fallback(backend, plan_on)
+
+    def _items_of(self, subject: Subject, plan: Plan) -> Iterator[WorkItem]:
+        arrays, first = subject.arrays, subject.batchings[0]
+        copies = ExitStack()
+        if plan.panel_length or first.splits_stored_rows:
+            with error_context(first.label):
                 arrays = [copies.enter_context(spooled(array)) for array in arrays]
         mask = subject.mask.rows_of(first) if subject.mask else None
         readers = [
@@ -178,12 +182,21 @@ class Engine:
 
     def compute(self, item: WorkItem, work: Callable[[Backend], T]) -> tuple[T, str]:
         """Read an item in this thread, and work on it on its device, whose name comes back."""
-        for which in range(0 if item.in_panels else len(item.readers)):
-            item.load(which)
+        if not item.in_panels:
+            for which in range(len(item.readers)):
+                item.load(which)
         with error_context(item.batching.label):
             return self.devices.with_cpu_fallback(
                 item.plan.backend, lambda chosen: (chosen.run(partial(work, chosen)), chosen.name)
             )
+
+
+def _cost_of(subject: Subject, model: CostModel) -> Cost:
+    sides = [
+        Side(batching.batch, batching.cols, array.dtype.itemsize)
+        for array, batching in zip(subject.arrays, subject.batchings, strict=False)
+    ]
+    return Cost.of(sides, model, is_seekable=subject.arrays[0].seekable)
 
 
 def in_order(
@@ -195,7 +208,8 @@ def in_order(
     def workers_for(item: WorkItem) -> int:
         """Small items reuse the last pool, which is cheaper than starting another."""
         nonlocal latest
-        latest = latest if item.plan.workers is None else item.plan.workers
+        if not item.plan.is_trivial:
+            latest = item.plan.block_threads
         return latest
 
     for workers, alike in groupby(items, workers_for):

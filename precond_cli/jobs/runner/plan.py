@@ -1,18 +1,19 @@
-"""What a run may use, and the portions of work that fit that memory and fill those threads."""
+"""What a run may use, and the portions of work that fit that memory and fill those threads.
+
+The Python functions plan their work here too.
+"""
 
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from precond_cli.backends.base import Backend, block_length
 from precond_cli.backends.threads import EXTRA_IN_FLIGHT
 from precond_cli.errors import GpuError, InputError, ResourceError
-from precond_cli.fisher.stack import is_faster_in_panels, shortest_useful_panel
-from precond_cli.formats.base import StoredArray
-from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.fisher.stack import Fetch, Stack, is_faster_in_panels, shortest_useful_panel
 
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 MOST_THREADS = 1024
@@ -73,22 +74,52 @@ class CostModel(NamedTuple):
     extra_flops: int = 0
     is_single: bool = False
 
+    @property
+    def only_preconditions(self) -> bool:
+        return self.passes == 1 and not (self.decomposes or self.extra_flops)
+
+
+class Side(NamedTuple):
+    """One matrix of an array that is worked on. All the sides of a subject have the same rows."""
+
+    rows: int
+    cols: int
+    itemsize: int
+
 
 class Plan(NamedTuple):
     backend: Backend
-    per_block: int  # Minibatches.
-    workers: int | None = 0  # Threads that take a block each. With 0, BLAS has the threads.
+    per_block: int = 1  # Minibatches.
+    block_threads: int = 0  # Each takes a block. With 0, BLAS has the threads.
+    is_trivial: bool = False  # Then it does not matter how many threads there are.
     panel_length: int | None = None  # If a matrix is taken in panels.
-    panel_workers: int = 0
+    panel_threads: int = 0
     spare_bytes: int = 0
     cuts_only_rows: bool = False
     may_start_again: bool = False  # And so write its panels a second time.
 
+    def cuts(self, rows: int, cols: int) -> bool:
+        """Whether a side of this shape is taken in panels."""
+        return self.panel_length is not None and (rows > cols or not self.cuts_only_rows)
+
+    def stack(
+        self,
+        backend: Backend,
+        shape: tuple[int, int, int],
+        fetch: Fetch,
+        **facts: Any,
+    ) -> Stack:
+        """One side of a block. `backend` is the plan's, or the CPU once a GPU has failed."""
+        if self.cuts(shape[1], shape[2]):
+            facts |= {"panel_length": self.panel_length, "workers": self.panel_threads}
+        return Stack(backend, shape, fetch, spare_bytes=self.spare_bytes, **facts)
+
 
 class Cost(NamedTuple):
-    """Of one minibatch, summed over a subject's arrays. A *line* is a panel of length one."""
+    """Of one minibatch, summed over its sides. A *line* is a panel of length one."""
 
     model: CostModel
+    sides: Sequence[Side]
     short: int  # The side of the largest Gram matrix.
     values: int
     stored_bytes: int
@@ -104,90 +135,145 @@ class Cost(NamedTuple):
     def footprint(self) -> int:
         return self.lines * self.line_bytes + self.fixed_bytes + self.row_bytes
 
+    @property
+    def shortest_panel(self) -> int:
+        return min(self.lines, max(1, self.short // 8))
+
+    @property
+    def least_bytes(self) -> int:
+        """With less memory, it cannot be done."""
+        if self.lines:
+            return self.fixed_bytes + self.line_bytes * self.shortest_panel
+        return self.fixed_bytes + self.row_bytes
+
     @staticmethod
-    def of(
-        arrays: Sequence[StoredArray], batchings: Sequence[Batching], model: CostModel
-    ) -> "Cost":
+    def of(sides: Sequence[Side], model: CostModel, *, is_seekable: bool = True) -> "Cost":
         short = values = stored_bytes = lines = line_values = line_bytes = 0
-        flops, fixed_bytes, N = model.extra_flops, model.extra_bytes, batchings[0].batch
-        for array, batching in zip(arrays, batchings, strict=False):
-            D, itemsize = batching.cols, array.dtype.itemsize
+        flops, fixed_bytes = model.extra_flops, model.extra_bytes
+        grams = model.grams + 3 if model.decomposes else model.grams
+        for N, D, itemsize in sides:
             n, per_value = min(N, D), model.per_value + 3 * itemsize
-            short, values = max(short, n), values + N * D
+            short = max(short, n)
+            values += N * D
             stored_bytes += N * D * itemsize
             flops += model.passes * (N * D * (3 * n + 100) + n**3 * (10 if model.decomposes else 2))
-            fixed_bytes += 8 * n * n * (model.grams + 3 * model.decomposes)
+            fixed_bytes += 8 * n * n * grams
             if model.panels is Panels.NEVER or (model.panels is Panels.OF_ROWS and N <= D):
                 fixed_bytes += per_value * N * D
             else:
-                lines, line_values = max(N, D), line_values + n
+                lines = max(N, D)
+                line_values += n
                 line_bytes += per_value * n
-        is_long = is_faster_in_panels(short, lines)
-        prefers_panels = is_long and arrays[0].seekable
-        row_bytes = 8 * model.columns * N * len(batchings)
-        sizes = lines, line_values, line_bytes, fixed_bytes, row_bytes
-        return Cost(model, short, values, stored_bytes, flops, *sizes, prefers_panels)
+        return Cost(
+            model=model,
+            sides=sides,
+            short=short,
+            values=values,
+            stored_bytes=stored_bytes,
+            flops=flops,
+            lines=lines,
+            line_values=line_values,
+            line_bytes=line_bytes,
+            fixed_bytes=fixed_bytes,
+            row_bytes=8 * model.columns * sum(side.rows for side in sides),
+            prefers_panels=is_seekable and is_faster_in_panels(short, lines),
+        )
 
 
 def make_plan(
-    cost: Cost, count: int, expected: int, threads: int, limit: int, backend: Backend
+    backend: Backend,
+    cost: Cost,
+    *,
+    count: int,
+    expected: int,
+    threads: int,
+    memory: int,
+    is_device_short: bool = False,
+    block_bytes: int | None = None,
 ) -> Plan:
     """For an array of `count` minibatches, in a file that seems to hold `expected` like them.
 
-    `threads` is 0 if none may be started. `workers` is None for work too small to care.
+    `threads` is 0 if none may be started. `is_device_short` says that a GPU, and not the user, has
+    set the `memory`.
     """
-    memory = backend.usable_memory(limit)
-    workspace = cost.model.decomposes * backend.eigen_workspace_bytes
-    cost = cost._replace(fixed_bytes=cost.fixed_bytes + workspace)
+    if cost.model.decomposes:
+        cost = cost._replace(fixed_bytes=cost.fixed_bytes + backend.eigen_workspace_bytes)
     if cost.footprint > memory or (backend.is_host and cost.prefers_panels):
-        is_device_short = memory < limit and not backend.is_host
-        return _in_panels(cost, threads, memory, backend, is_device_short=is_device_short)
-    workers = threads if backend.is_host or not threads else GPU_READERS
+        if cost.least_bytes > memory:
+            raise _too_large(backend, cost, memory, is_device_short=is_device_short)
+        return _in_panels(backend, cost, threads=threads, memory=memory)
+
+    if threads and not backend.is_host:
+        threads = GPU_READERS
+    first = cost.sides[0]
+    is_chained = cost.model.only_preconditions and backend.can_chain(first.rows, first.cols)
+    if block_bytes is None:
+        block_bytes = backend.chained_block_bytes if is_chained else backend.block_bytes
+    per_block = block_length(block_bytes, cost.values + backend.overhead_values)
+    if backend.is_host and threads:
+        even_share = _even_share(expected, most=per_block, threads=threads)
+        per_block = min(per_block, max(even_share, int(WORTH_A_THREAD / cost.flops)))
     # In flight but not being computed, a block is only its input and its result.
-    fitting = memory // (workers * cost.footprint + EXTRA_IN_FLIGHT * 2 * cost.stored_bytes)
-    per_block = block_length(backend.block_bytes, cost.values + backend.overhead_values)
-    if backend.is_host and workers:
-        per_block = min(per_block, max(-(-expected // workers), int(WORTH_A_THREAD / cost.flops)))
+    fitting = memory // (threads * cost.footprint + EXTRA_IN_FLIGHT * 2 * cost.stored_bytes)
     per_block = max(1, min(per_block, fitting, memory // cost.footprint))
-    enough_blocks = expected // per_block >= (max(workers, 2) if backend.is_host else 2)
-    if not (workers and fitting and enough_blocks):
+
+    blocks = -(-expected // per_block) if backend.is_host else expected // per_block
+    # With fewer blocks than threads, BLAS makes better use of them. The chain makes none of BLAS.
+    fewest_blocks = max(threads, 2) if backend.is_host and not is_chained else 2
+    if not (threads and fitting and blocks >= fewest_blocks):
         spare = max(memory - cost.footprint * per_block, memory // 4)
-        return Plan(backend, per_block, spare_bytes=spare)
-    is_small = count <= per_block and cost.flops * count < WORTH_A_THREAD
+        return Plan(backend, per_block=per_block, spare_bytes=spare)
     return Plan(
-        backend, per_block, None if is_small else workers, spare_bytes=memory // (2 * workers)
+        backend,
+        per_block=per_block,
+        block_threads=threads,
+        is_trivial=count <= per_block and cost.flops * count < WORTH_A_THREAD,
+        spare_bytes=memory // (2 * threads),
     )
 
 
-def _in_panels(
-    cost: Cost, threads: int, memory: int, backend: Backend, *, is_device_short: bool
-) -> Plan:
+def _even_share(matrices: int, *, most: int, threads: int) -> int:
+    """A block's length, so that each thread gets as many blocks and none is left to work alone."""
+    rounds = -(-matrices // (most * threads))
+    return -(-matrices // (rounds * threads))
+
+
+def _too_large(backend: Backend, cost: Cost, memory: int, *, is_device_short: bool) -> Exception:
+    n, panels = cost.short, cost.model.panels
+    if cost.lines and panels is not Panels.OF_ROWS:
+        what = f"the {n:,}×{n:,} Gram matrix and its inverse need"
+    else:
+        what = "one matrix needs"
+    hint = "use --device cpu" if is_device_short else "raise --max-memory"
+    if panels is not Panels.NEVER:
+        hint += ", or cut the rows into minibatches with --batch-size"
+    allowed = f"{size_text(memory)} is allowed on {backend.name}"
+    error = GpuError if is_device_short else ResourceError
+    return error(f"{what} {size_text(cost.least_bytes)} of memory, and {allowed}", hint=hint)
+
+
+def _in_panels(backend: Backend, cost: Cost, *, threads: int, memory: int) -> Plan:
     n, model = cost.short, cost.model
-    shortest = min(cost.lines, max(1, n // 8))
-    needed = cost.fixed_bytes + (cost.line_bytes * shortest if cost.lines else cost.row_bytes)
-    if needed > memory:
-        is_cut = cost.lines and model.panels is not Panels.OF_ROWS
-        what = f"the {n:,}×{n:,} Gram matrix and its inverse need" if is_cut else "one matrix needs"
-        hint = "use --device cpu" if is_device_short else "raise --max-memory"
-        if model.panels is not Panels.NEVER:
-            hint += ", or cut the rows into minibatches with --batch-size"
-        allowed = f"{size_text(memory)} is allowed on {backend.name}"
-        error = GpuError if is_device_short else ResourceError
-        raise error(f"{what} {size_text(needed)} of memory, and {allowed}", hint=hint)
     spare = memory - cost.fixed_bytes
     # The vectors with a value per row make the panels smaller, but never refuse a matrix.
     room = max((spare - cost.row_bytes) * 2 // 3, spare // 8)
     worthwhile = shortest_useful_panel(n)
-    workers = threads if backend.is_host and threads > 1 else 0
-    in_flight = workers + EXTRA_IN_FLIGHT
+    if threads == 1 or not backend.is_host:
+        threads = 0
+    in_flight = threads + EXTRA_IN_FLIGHT
     partial_sums = in_flight * (8 * n * n + model.extra_bytes // 3)
-    fitting = (room - partial_sums) // (
-        workers * cost.line_bytes + in_flight * 8 * cost.line_values
+    bytes_per_line = threads * cost.line_bytes + in_flight * 8 * cost.line_values
+    fitting = (room - partial_sums) // bytes_per_line
+    if not threads or fitting < worthwhile:
+        threads = 0
+        fitting = max(cost.shortest_panel, room // cost.line_bytes)
+    fastest = max(block_length(backend.block_bytes, cost.line_values), worthwhile)
+    return Plan(
+        backend,
+        panel_length=min(fitting, fastest),
+        panel_threads=threads,
+        spare_bytes=spare // 2,
+        cuts_only_rows=model.panels is Panels.OF_ROWS,
+        # A failed GPU hands over to the CPU, and single precision to double.
+        may_start_again=model.is_single or not backend.is_host,
     )
-    if not workers or fitting < worthwhile:
-        workers, fitting = 0, max(shortest, room // cost.line_bytes)
-    length = min(fitting, max(block_length(backend.block_bytes, cost.line_values), worthwhile))
-    # A failed GPU hands over to the CPU, and single precision to double.
-    may_start_again = model.is_single or not backend.is_host
-    by_rows = model.panels is Panels.OF_ROWS
-    return Plan(backend, 1, 0, length, workers, spare // 2, by_rows, may_start_again)

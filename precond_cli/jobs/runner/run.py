@@ -39,7 +39,7 @@ def run_and_report(
     try:
         with error_context(task.inputs[0]):
             drafts = Drafts(force=task.force, may_be_retry=task.may_be_retry, part_of=part_of)
-            _run(operation, task, mask, engine.for_one_task(), emit, drafts)
+            _run(operation, task, mask, engine, emit, drafts)
     except PrecondError as error:
         emit(TaskResult(task, error.with_traceback(None)))
     else:
@@ -78,11 +78,8 @@ def _run(
         for address in task.inputs:
             with ExitStack() as cleanup:
                 inputs = Inputs(operation.reading, mask, operation.labels, cleanup, emit, on_links)
-                items = (
-                    item
-                    for subject in operation.subjects(address, task.partner, inputs)
-                    for item in engine.items(subject, operation.cost(subject))
-                )
+                subjects = operation.subjects(address, task.partner, inputs)
+                items = engine.items(subjects, operation.cost)
                 _compute_and_write(operation, items, engine, outputs, groups.of_next_input(), emit)
         states.require_unchanged()
         for output in containers:
