@@ -9,6 +9,7 @@ import typer.main
 from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 import precond_cli
+from precond_cli.cli.groups import with_groups_unpacked
 from precond_cli.errors import ExitCode, InputError
 
 # Each is a module of `commands`, with a function of the same name and an EXAMPLE for its help.
@@ -65,14 +66,15 @@ def build(names: tuple[str, ...] = COMMANDS) -> Any:
             cls=_Command,
             epilog=f"Example: {module.EXAMPLE}",
             context_settings=getattr(module, "CONTEXT_SETTINGS", None),
-        )(getattr(module, name))
+        )(with_groups_unpacked(getattr(module, name)))
     return typer.main.get_command(app)
 
 
 def run(arguments: list[str]) -> int:
     """Run a command line and return its exit code."""
     # Building every subcommand would take longer than a small job does.
-    parser = build(tuple(name for name in COMMANDS if [name] == arguments[:1]) or COMMANDS)
+    is_named = bool(arguments) and arguments[0] in COMMANDS
+    parser = build((arguments[0],) if is_named else COMMANDS)
     try:
         if os.environ.get("_PRECOND_COMPLETE"):  # A shell asks how the line could go on.
             parser.main(prog_name="precond")

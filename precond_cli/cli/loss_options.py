@@ -4,10 +4,12 @@ import difflib
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from precond_cli.cli.groups import OptionGroup
 from precond_cli.cli.options import METHOD, option
 from precond_cli.cli.reports.report import counted, notify
 from precond_cli.errors import InputError, error_context
@@ -25,50 +27,6 @@ CONTEXT_SETTINGS = {
     "token_normalize_func": lambda name: name.ljust(2),
 }
 
-Words = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="FORMULA", help='The loss, in quotes: "(1 - w1*w2)^2".'),
-]
-Variables = Annotated[
-    str | None,
-    option("--vars", group=LOSS, metavar="X,Y", help="The variables' order. Default: by name."),
-]
-Data = Annotated[
-    str | None,
-    option(
-        "--data",
-        group=LOSS,
-        metavar="FILE",
-        help="Named arrays (.npz, HDF5) or columns (CSV). The loss is the mean over their rows.",
-    ),
-]
-Model = Annotated[
-    str | None,
-    option(
-        "--model",
-        group=LOSS,
-        metavar="2-8-1",
-        help="Instead of a formula: a network that fits the data's y from its x.",
-    ),
-]
-Activation = Annotated[
-    str | None,
-    option(
-        "--activation",
-        group=LOSS,
-        metavar="tanh|sigmoid|relu|linear",
-        help="Of the model's hidden layers. Default: tanh.",
-    ),
-]
-Criterion = Annotated[
-    str | None,
-    option(
-        "--loss",
-        group=LOSS,
-        metavar="squared|cross-entropy",
-        help="Of the model. With cross-entropy, y holds class numbers. Default: squared.",
-    ),
-]
 Seed = Annotated[
     int, option("--seed", group=METHOD, metavar="N", min=0, help="Seeds the random choices.")
 ]
@@ -85,9 +43,70 @@ QuietAndForce = Annotated[
 ]
 
 
-def formula_among(context: typer.Context, words: Sequence[str] | None) -> str | None:
+@dataclass
+class LossOptions(OptionGroup):
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="FORMULA", help='The loss, in quotes: "(1 - w1*w2)^2".'),
+    ] = None
+    variables: Annotated[
+        str | None,
+        option("--vars", group=LOSS, metavar="X,Y", help="The variables' order. Default: by name."),
+    ] = None
+    data: Annotated[
+        str | None,
+        option(
+            "--data",
+            group=LOSS,
+            metavar="FILE",
+            help="Named arrays (.npz, HDF5) or columns (CSV). The loss is their rows' mean.",
+        ),
+    ] = None
+    model: Annotated[
+        str | None,
+        option(
+            "--model",
+            group=LOSS,
+            metavar="2-8-1",
+            help="Instead of a formula: a network that fits the data's y from its x.",
+        ),
+    ] = None
+    activation: Annotated[
+        str | None,
+        option(
+            "--activation",
+            group=LOSS,
+            metavar="tanh|sigmoid|relu|linear",
+            help="Of the model's hidden layers. Default: tanh.",
+        ),
+    ] = None
+    criterion: Annotated[
+        str | None,
+        option(
+            "--loss",
+            group=LOSS,
+            metavar="squared|cross-entropy",
+            help="Of the model. With cross-entropy, y holds class numbers. Default: squared.",
+        ),
+    ] = None
+    quiet_and_force: QuietAndForce = False
+
+    def source(self, context: typer.Context) -> "LossSource":
+        from precond_cli.jobs.losses import LossSource
+
+        names = None if self.variables is None else self.variables.replace(",", " ").split()
+        return LossSource(
+            formula=_formula_among(context, self.words or []),
+            variables=names,
+            data=self.data,
+            model=self.model,
+            activation=self.activation,
+            criterion=self.criterion,
+        )
+
+
+def _formula_among(context: typer.Context, words: Sequence[str]) -> str | None:
     """The one formula. Anything else that came as an argument is a mistake."""
-    words = words or []
     alone = len(words) == 1 and not any(map(context.params.get, ("model", "matrix")))
     for word in words:
         if re.match(r"--[a-z][a-z-]*(=|$)" if alone else r"--?[a-z][a-z-]*(=|$)", word, re.I):
@@ -99,20 +118,6 @@ def formula_among(context: typer.Context, words: Sequence[str] | None) -> str | 
     if len(words) > 1:
         raise InputError(f"one formula is needed, not {len(words)}", hint="put it in quotes")
     return words[0] if words else None
-
-
-def source(
-    formula: str | None,
-    variables: str | None,
-    data: str | None,
-    model: str | None,
-    activation: str | None,
-    criterion: str | None,
-) -> "LossSource":
-    from precond_cli.jobs.losses import LossSource
-
-    names = None if variables is None else variables.replace(",", " ").split()
-    return LossSource(formula, names, data, model, activation, criterion)
 
 
 def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
@@ -145,7 +150,9 @@ def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
 def _items(text: str) -> list[str]:
     """Split at the commas. Brackets around the whole, as in a report, are allowed."""
     whole = re.fullmatch(r"\s*(?:\(([^()]*)\)|\[([^\[\]]*)\])\s*", text)
-    return [item.strip() for item in (whole[1] or whole[2] or "" if whole else text).split(",")]
+    if whole:
+        text = whole[1] or whole[2] or ""
+    return [item.strip() for item in text.split(",")]
 
 
 def _in_order(items: list[str], variables: Sequence[str]) -> list[str]:

@@ -49,6 +49,13 @@ class Summary(NamedTuple):
     eigenvalues: NDArray[Any] | None
     worst_betas: NDArray[Any] | None  # Of the minibatch with the largest. NaN for padding.
 
+    def eigenvalues_of(self, i: int) -> NDArray[Any]:
+        """Without the NaN that stand for a minibatch's padding."""
+        assert self.eigenvalues is not None
+        padded = self.eigenvalues[i]
+        values: NDArray[Any] = padded[~np.isnan(padded)]
+        return values
+
 
 @dataclass(frozen=True)
 class Precondition(Operation[Summary]):

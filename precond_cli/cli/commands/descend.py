@@ -9,7 +9,7 @@ from precond_cli.cli import loss_options, options
 from precond_cli.cli.loss_options import CONTEXT_SETTINGS
 from precond_cli.cli.options import METHOD, OUTPUT, option
 from precond_cli.cli.plots import figures
-from precond_cli.cli.reports.report import Report, notify, progress, wrote
+from precond_cli.cli.reports.report import notify, progress, wrote
 from precond_cli.errors import InputError
 
 __all__ = ["CONTEXT_SETTINGS", "EXAMPLE", "descend"]
@@ -102,12 +102,8 @@ Output = Annotated[
 
 def descend(
     context: typer.Context,
-    words: loss_options.Words = None,
-    variables: loss_options.Variables = None,
-    data: loss_options.Data = None,
-    model: loss_options.Model = None,
-    activation: loss_options.Activation = None,
-    criterion: loss_options.Criterion = None,
+    *,
+    loss_group: loss_options.LossOptions,
     held_out: HeldOut = None,
     start: Start = None,
     steps: Steps = None,
@@ -127,9 +123,7 @@ def descend(
     format: options.Format = None,
     plot: options.Plot = None,
     force: options.Force = False,
-    as_json: options.Json = False,
-    quiet: options.Quiet = False,
-    _joined: loss_options.QuietAndForce = False,
+    report_options: options.ReportOptions,
 ) -> None:
     """Run gradient descent on a loss, and classify the point where it stops."""
     import numpy as np
@@ -142,7 +136,7 @@ def descend(
     from precond_cli.jobs.losses import hold_out, load_loss
     from precond_cli.landscape.exact import coordinate
 
-    formula = loss_options.formula_among(context, words)
+    source = loss_group.source(context)
     if alpha is not None and not precondition:
         raise InputError("--alpha applies only to --precondition")
     if alpha is None:
@@ -163,13 +157,12 @@ def descend(
         stop_gradient=stop_gradient,
         keeps_paths=output is not None,
     )
-    inputs = [data, start, held_out]
+    inputs = [source.data, start, held_out]
     target = None
     if output is not None:
         target = checked_target(output, format, grid, force=force, inputs=inputs)
         output = target.path
     figures.check_plot(plot, force=force, inputs=inputs, outputs=[output])
-    source = loss_options.source(formula, variables, data, model, activation, criterion)
     loss, unseen = load_loss(source, notify), None
     if held_out is not None:
         loss, unseen = hold_out(loss, source, held_out, seed, notify)
@@ -178,9 +171,9 @@ def descend(
         values = loss_options.point_values(start, loss, "--start")
         x = np.array([float(coordinate(value)) for value in values])
 
-    report = Report(as_json=as_json, quiet=quiet, to_stderr=bool(output and is_stdout(output)))
+    report = report_options.report(to_stderr=bool(output and is_stdout(output)))
     runs = []
-    with progress("Descending", quiet=quiet) as advance:
+    with progress("Descending", quiet=report.is_quiet) as advance:
         for run in run_all(loss, unseen, x, grid, advance):
             report.record(json_of(run))
             runs.append(run)
@@ -206,5 +199,7 @@ def _values(flag: str, text: str, read: Callable[[str], float], none: str = "") 
         words = [word.strip() for word in text.split(",")]
         return list(dict.fromkeys(None if none and word == none else read(word) for word in words))
     except ValueError:
-        kinds = ("numbers" if read is float else "whole numbers") + (none and f" or {none}")
+        kinds = "numbers" if read is float else "whole numbers"
+        if none:
+            kinds += f" or {none}"
         raise InputError(f"{flag} takes {kinds}, with commas between, not {text!r}") from None

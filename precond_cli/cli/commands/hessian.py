@@ -98,12 +98,8 @@ Expect = Annotated[
 
 def hessian(
     context: typer.Context,
-    words: loss_options.Words = None,
-    variables: loss_options.Variables = None,
-    data: loss_options.Data = None,
-    model: loss_options.Model = None,
-    activation: loss_options.Activation = None,
-    criterion: loss_options.Criterion = None,
+    *,
+    loss_group: loss_options.LossOptions,
     at: At = None,
     gradient_tolerance: GradientTolerance = None,
     box: Box = None,
@@ -113,30 +109,26 @@ def hessian(
     gradient: Gradient = None,
     layout: Layout = None,
     zero_tolerance: ZeroTolerance = None,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    max_memory: options.MaxMemory = None,
+    resource_options: options.ResourceOptions,
     plot: options.Plot = None,
     force: options.Force = False,
     expect: Expect = None,
-    as_json: options.Json = False,
-    quiet: options.Quiet = False,
-    _joined: loss_options.QuietAndForce = False,
+    report_options: options.ReportOptions,
 ) -> None:
     """Find and classify the critical points of a loss, or classify dumped Hessians."""
     from precond_cli.cli.reports.hessian import show_result
     from precond_cli.landscape.point import Kind
 
-    formula = loss_options.formula_among(context, words)
+    source = loss_group.source(context)
     if expect not in (None, *Kind):
         raise InputError(f"--expect must be one of {', '.join(Kind)}, not {expect!r}")
-    figures.check_plot(plot, force=force, inputs=[data, matrix, gradient, at])
-    report = Report(as_json=as_json, quiet=quiet)
+    figures.check_plot(plot, force=force, inputs=[source.data, matrix, gradient, at])
+    report = report_options.report()
     if matrix is not None:
-        if formula or variables or data or model or activation or criterion or at or box or budget:
+        if any(vars(source).values()) or at or box or budget:
             raise InputError("--matrix takes the place of a loss and of its options")
         options.require_one_stdin(matrix, gradient)
-        resources = options.resources(device, threads, max_memory)
+        resources = resource_options.resources()
         from precond_cli.jobs.hessian import ClassifyHessians
         from precond_cli.jobs.runner.batch import Job
         from precond_cli.jobs.runner.tasks import paired_tasks
@@ -146,15 +138,21 @@ def hessian(
         job = Job(operation, paired_tasks(matrix, gradient), resources)
         kinds = _classify_dumps(job, matrix, report, plot, force)
     else:
-        given = gradient, layout, zero_tolerance, threads, max_memory
-        if any(value is not None for value in given) or device not in ("auto", "cpu"):
+        given = (
+            gradient,
+            layout,
+            zero_tolerance,
+            resource_options.threads,
+            resource_options.max_memory,
+        )
+        wants_gpu = resource_options.device not in ("auto", "cpu")
+        if any(value is not None for value in given) or wants_gpu:
             flags = "--gradient, --layout, --zero-tolerance, --device, --threads and --max-memory"
             raise InputError(f"{flags} apply only to --matrix")
         from precond_cli.jobs.losses import load_loss
         from precond_cli.landscape.budget import DEFAULT_SECONDS
         from precond_cli.landscape.critical_points import box_ranges, critical_points
 
-        source = loss_options.source(formula, variables, data, model, activation, criterion)
         loss = load_loss(source, notify)
         limits = loss_options.box_limits(box or (), loss)
         with error_context("--box"):
@@ -184,9 +182,11 @@ def _classify_dumps(
     job: "Job", matrix: str, report: Report, plot: str | None, force: bool
 ) -> "Counter[Kind]":
     from precond_cli.cli.reports.dumps import DumpReporter
+    from precond_cli.jobs.runner.batch import run_job
 
     reporter = DumpReporter(report)
-    reporter.run(job)
+    run_job(job, reporter)
+    reporter.finish()
     if plot is not None:
         from precond_cli.cli.plots.landscape import draw_spectra
         from precond_cli.formats.storage.atomic import Drafts

@@ -1,31 +1,25 @@
 """`precond precondition`."""
 
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import Annotated
 
 import typer
 
 from precond_cli.cli import options as shared
 from precond_cli.cli.options import MANY, METHOD, OUTPUT, REPORT, argument, option
 from precond_cli.cli.plots.figures import check_plot
-from precond_cli.cli.reports.report import Report
 from precond_cli.errors import InputError
-
-if TYPE_CHECKING:
-    from precond_cli.formats.storage.atomic import Drafts
 
 EXAMPLE = "precond precondition R.npy --alpha 4 --rescale -o result.h5"
 
 
 def precondition(
-    context: typer.Context,
+    *,
     inputs: Annotated[
         list[str] | None,
         argument("INPUT", "FILE, FILE:NAME (a name or a glob), FOLDER, ark:FILE, scp:FILE, or -."),
     ] = None,
-    alpha: shared.Alpha = None,
-    lam: shared.Lambda = None,
-    rescale: shared.Rescale = False,
-    per_row_lambda: shared.PerRowLambda = False,
+    method_options: shared.MethodOptions,
     precision: Annotated[
         str,
         option(
@@ -38,14 +32,7 @@ def precondition(
     eigs: Annotated[
         bool, option("--eigs", group=METHOD, help="Also find the smoothed matrix's eigenvalues.")
     ] = False,
-    flatten: shared.Flatten = False,
-    batch_size: shared.BatchSize = None,
-    mask: shared.Mask = None,
-    padding_mask: shared.PaddingMask = None,
-    feature_axis: shared.FeatureAxis = None,
-    exclude: shared.Exclude = None,
-    append_ones: shared.AppendOnes = False,
-    transpose: shared.Transpose = False,
+    reading_options: shared.ReadingOptions,
     output: Annotated[
         str | None,
         option(
@@ -79,9 +66,7 @@ def precondition(
         str | None,
         option("--scheduler", group=MANY, metavar="ADDRESS", help="Run on this Dask cluster."),
     ] = None,
-    device: shared.Device = "auto",
-    threads: shared.Threads = None,
-    max_memory: shared.MaxMemory = None,
+    resource_options: shared.ResourceOptions,
     outliers: Annotated[
         int, option("--outliers", group=REPORT, metavar="K", help="Name the K rows of largest β.")
     ] = 3,
@@ -94,54 +79,62 @@ def precondition(
             help="A label for each row: an array, or lines of text.",
         ),
     ] = None,
-    sort: Annotated[str | None, shared.sort_by("name|beta|norm|lambda|condition")] = None,
-    top: shared.Top = None,
-    as_csv: shared.Csv = False,
-    as_json: shared.Json = False,
-    quiet: shared.Quiet = False,
+    sort: Annotated[str | None, shared.sort_by("beta", "norm", "lambda", "condition")] = None,
+    table_options: shared.TableOptions,
 ) -> None:
     """Precondition each row of R by the other rows. Without an output, only report."""
     from precond_cli.cli.reports.listing import Listing
     from precond_cli.cli.reports.precondition import PreconditionReporter
-    from precond_cli.cli.reports.reporter import Plot
     from precond_cli.fisher.method import Method
     from precond_cli.formats.addresses import files_of
+    from precond_cli.formats.storage.atomic import Drafts
     from precond_cli.jobs.precondition import Precondition
-    from precond_cli.jobs.runner.batch import Job
+    from precond_cli.jobs.runner.batch import Job, run_job
     from precond_cli.jobs.runner.masks import Labels
     from precond_cli.jobs.runner.tasks import Destination, make_tasks, read_list
 
-    method = Method(alpha, lam, rescale, per_row_lambda, precision, eigs)
-    reading = shared.reading(context)
-    resources = shared.resources(device, threads, max_memory)
+    method = Method(**vars(method_options), precision=precision, eigs=eigs)
+    reading = reading_options.reading()
+    resources = resource_options.resources()
     inputs = files_of([*(inputs or []), *(read_list(from_list) if from_list else [])])
     if not inputs:
         raise InputError("no input was given", hint="see `precond precondition --help`")
     shared.require_one_stdin(*inputs, reading.mask, labels, from_list)
-    destination = Destination(output, diagnostics, out_dir, format, force)
+    destination = Destination(
+        output, diagnostics=diagnostics, out_dir=out_dir, format=format, force=force
+    )
     tasks = make_tasks(inputs, destination, shard)
     if keep_going and not out_dir and (output or diagnostics) and len(inputs) > 1:
         raise InputError("--keep-going needs an output for each input", hint="use --out-dir")
-    read = [*inputs, *filter(None, [from_list])]
+    read = [*inputs, from_list] if from_list else inputs
     written = [target.path for task in tasks for target in task.targets]
     check_plot(plot, force=force, inputs=[*read, reading.mask, labels], outputs=written)
     operation = Precondition(
         method,
         reading,
-        None if labels is None else Labels(labels),
-        outliers,
+        labels=None if labels is None else Labels(labels),
+        outliers=outliers,
         shows_spectrum=bool(plot) or sort == "condition",
         keeps_betas=bool(plot),
     )
-    job = Job(operation, tasks, resources, read, out_dir, skip_existing, scheduler)
-    out = Report(as_json=as_json, as_csv=as_csv, quiet=quiet, to_stderr=job.writes_to_stdout)
-    listing = Listing(sort, top)
+    job = Job(
+        operation,
+        tasks,
+        resources,
+        protected=read,
+        out_dir=out_dir,
+        skip_existing=skip_existing,
+        keep_going=keep_going,
+        scheduler=scheduler,
+    )
+    out = table_options.report(to_stderr=job.writes_to_stdout)
+    listing = Listing(sort, table_options.top)
     reporter = PreconditionReporter(out, listing, operation)
+    with Drafts(force=force) as drafts:  # If the plot fails, -o does not appear either.
+        run_job(job, reporter, part_of=drafts)
+        if plot is not None:
+            from precond_cli.cli.plots.precondition import draw_arrays
 
-    def draw(path: str, drafts: "Drafts") -> None:
-        from precond_cli.cli.plots.precondition import draw_arrays
-
-        draw_arrays(reporter.drawn, reporter.finished, listing, method, path, drafts)
-
-    picture = Plot(plot, force, draw) if plot else None
-    raise typer.Exit(reporter.run(job, keep_going=keep_going, plot=picture))
+            draw = partial(draw_arrays, reporter.drawn, reporter.arrays, listing, method, drafts)
+            reporter.add_plot(plot, draw)
+    raise typer.Exit(reporter.finish())

@@ -44,8 +44,10 @@ def draw_runs(runs: Sequence[Run], path: str, drafts: Drafts) -> None:
     palette = colormaps["tab10" if len(groups) <= 10 else "tab20"]
     colours = {setting: palette(i % palette.N) for i, setting in enumerate(groups)}
     mapped = len(loss.variables) <= 2
-    endings = [] if mapped or len(runs) == 1 else [_RATIOS, *[_HELD_OUT] * bool(runs[0].held_out)]
-    panels = 1 + mapped + len(endings)
+    endings = []
+    if not mapped and len(runs) > 1:
+        endings = [_RATIOS, _HELD_OUT] if runs[0].held_out else [_RATIOS]
+    panels = 2 if mapped else 1 + len(endings)
     with figures.drawing(path, drafts, size=(2.5 + 4.3 * panels, 5)) as figure:
         figure.suptitle(title_of(loss))
         curves = figure.add_subplot(1, panels, 1)

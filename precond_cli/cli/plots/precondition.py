@@ -1,5 +1,6 @@
 """The picture of `precond precondition`: the spectrum and β, of one array or layer by layer."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +29,8 @@ def draw_arrays(
     count: int,
     listing: Listing,
     method: Method,
-    path: str,
     drafts: Drafts,
+    path: str,
 ) -> None:
     """`arrays` are those of `count` that the listing chose, in the order to draw them in."""
     size = (11, 4.2) if count == 1 else (13, 1.6 + 0.22 * max(len(arrays), 6))
@@ -56,12 +57,14 @@ def _worst_matrix(totals: Totals) -> tuple[int, NDArray[Any], NDArray[Any]]:
     figures = totals.worst.figures
     assert figures.eigenvalues is not None
     assert figures.worst_betas is not None
-    i = int(figures.beta[:, 2].argmax())
+    _, _, greatest = figures.beta.T
+    i = int(greatest.argmax())
     return i, figures.eigenvalues[i], figures.worst_betas
 
 
 def _draw_one(figure: "Figure", totals: Totals) -> str:
-    (i, spectrum, betas), batching = _worst_matrix(totals), totals.batching
+    i, spectrum, betas = _worst_matrix(totals)
+    batching = totals.batching
     ordinal = totals.worst.first + i
     left, right = figure.subplots(1, 2)
     left.plot(np.arange(1, len(spectrum) + 1), spectrum, marker=".", markersize=4)
@@ -69,9 +72,10 @@ def _draw_one(figure: "Figure", totals: Totals) -> str:
     left.set(title=f"eigenvalues of G{_where([totals])}", xlabel="rank", yscale="log")
     left.legend(frameon=False)
     # Of many rows, the largest β of each run, so that no outlier is lost.
-    run = -(-len(betas) // _MOST_POINTS)
+    run = math.ceil(len(betas) / _MOST_POINTS)
     runs = np.pad(np.nan_to_num(betas), (0, -len(betas) % run)).reshape(-1, run)
-    rows, first = runs.argmax(axis=1) + run * np.arange(len(runs)), batching.first_row(ordinal)
+    rows = runs.argmax(axis=1) + run * np.arange(len(runs))
+    first = batching.first_row(ordinal)
     right.plot(first + rows, betas[rows], ".", markersize=4)
     right.set(
         title="β of each row" if run == 1 else f"the largest β of each {run:,} rows",
@@ -83,7 +87,7 @@ def _draw_one(figure: "Figure", totals: Totals) -> str:
         if 0 <= row < len(betas):
             label = printable(str(outlier))
             right.plot(first + row, outlier.figure, "o", color=f"C{color}", label=label)
-    if right.lines[1:]:
+    if len(right.lines) > 1:
         right.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, title="largest β")
     for axes in (left, right):
         axes.grid(alpha=0.3)

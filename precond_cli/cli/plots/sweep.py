@@ -19,7 +19,7 @@ _PANELS = (
 
 
 def draw_sweep(
-    blocks: list[Done[Swept]], alphas: Sequence[float], path: str, drafts: Drafts
+    blocks: list[Done[Swept]], alphas: Sequence[float], drafts: Drafts, path: str
 ) -> None:
     """A line for the median matrix, and a band for the range."""
     order, rising = np.argsort(alphas), sorted(alphas)

@@ -1,11 +1,8 @@
 """Words that the reports on matrices share."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from precond_cli.cli.reports.report import counted, in_flags, number
 from precond_cli.fisher.method import Method
@@ -48,7 +45,12 @@ def size(batching: Batching) -> str:
 
 def method(settings: Method) -> str:
     shift = f"α = {number(settings.alpha, 7)}" if settings.alpha else f"λ = {settings.lam:.7g}"
-    return shift + ", per row" * settings.per_row_lambda + ", rescaled" * settings.rescale
+    words = [shift]
+    if settings.per_row_lambda:
+        words.append("per row")
+    if settings.rescale:
+        words.append("rescaled")
+    return ", ".join(words)
 
 
 def span(least: float, greatest: float) -> str:
@@ -67,43 +69,10 @@ def identities(done: Done[Any]) -> Iterator[tuple[dict[str, Any], list[str]]]:
     notices: dict[int, list[str]] = {}
     for side, found in zip(done.batchings, done.notices, strict=False):
         for i, notice in found:
-            source = f"{side.label}: " * (len(done.batchings) > 1)
+            source = f"{side.label}: " if len(done.batchings) > 1 else ""
             notices.setdefault(i, []).append(source + in_flags(notice.text))
     for i, index in enumerate(batching.indices(done.first, done.count)):
         yield {"input": batching.path, "name": batching.name, "index": index}, notices.get(i, [])
-
-
-class Ranges(dict[str, tuple[float, float]]):
-    """The least and the greatest of each figure so far. NaN does not count."""
-
-    def add(self, figures: Mapping[str, NDArray[Any]]) -> None:
-        for name, values in figures.items():
-            least, greatest = self.get(name, (np.inf, -np.inf))
-            least = np.fmin.reduce(values, axis=None, initial=least)
-            greatest = np.fmax.reduce(values, axis=None, initial=greatest)
-            if least <= greatest:
-                self[name] = least, greatest
-
-    def merge(self, other: "Ranges") -> None:
-        for name, ends in other.items():
-            least, greatest = self.get(name, ends)
-            self[name] = min(least, ends[0]), max(greatest, ends[1])
-
-    def span(self, name: str) -> str:
-        return span(*self[name]) if name in self else ""
-
-    def columns(self, *names: str) -> dict[str, float | None]:
-        """For CSV."""
-        ends = {name: self.get(name, (math.nan, math.nan)) for name in names}
-        return {
-            f"{name}_{end}": finite(value)
-            for name in names
-            for end, value in zip(("min", "max"), ends[name], strict=True)
-        }
-
-    @property
-    def greatest(self) -> dict[str, float]:
-        return {name: greatest for name, (_, greatest) in self.items()}
 
 
 def finite(value: float) -> float | None:

@@ -23,10 +23,20 @@ class DumpReporter(Reporter[list[Point]]):
         self.first_points: list[tuple[str, Point]] = []
         self._doubt = ""
         self._lines: list[list[str]] = []
-        self._in_array: Counter[tuple[Kind, int]] = Counter()
+        self._kinds_in_array: Counter[tuple[Kind, int]] = Counter()
 
-    def add(self, done: Done[list[Point]]) -> None:
-        points, room = done.figures, POINTS_PLOTTED - len(self.first_points)
+    def begin_array(self, first: Done[list[Point]]) -> None:
+        batching = first.batching
+        what = counted(batching.count, "Hessian") if batching.index_shape else "a Hessian"
+        size = f"{batching.cols:,} × {batching.cols:,}"
+        title = f"{batching.label}: {what} of {size}, {batching.stored_type}, {first.device}"
+        self.out.line(title, "bold")
+        self._kinds_in_array.clear()
+        self._doubt = ""
+
+    def add_block(self, done: Done[list[Point]]) -> None:
+        points = done.figures
+        room = POINTS_PLOTTED - len(self.first_points)
         self.kinds.update(point.kind for point in points)
         for ordinal, point in enumerate(points[:room], done.first):
             self.first_points.append((label_of(done.batching, ordinal), point))
@@ -44,18 +54,11 @@ class DumpReporter(Reporter[list[Point]]):
             self._show(done)
 
     def _show(self, done: Done[list[Point]]) -> None:
-        out, batching, points = self.out, done.batching, done.figures
-        if done.first == 0:
-            what = counted(batching.count, "Hessian") if batching.index_shape else "a Hessian"
-            size = f"{batching.cols:,} × {batching.cols:,}"
-            title = f"{batching.label}: {what} of {size}, {batching.stored_type}, {done.device}"
-            out.line(title, "bold")
-            self._in_array.clear()
-            self._doubt = ""
+        batching, points = done.batching, done.figures
         if not batching.index_shape:
-            show_point(out, points[0])
+            show_point(self.out, points[0])
             return
-        self._in_array.update((point.kind, 0) for point in points)
+        self._kinds_in_array.update((point.kind, 0) for point in points)
         for index, point in zip(batching.indices(done.first, done.count), points, strict=True):
             figures = ratio(point), signs(point), f"{point.too_small:,}", spectrum(point, 4)
             self._lines.append([",".join(map(str, index)), point.kind.value, *figures])
@@ -63,14 +66,17 @@ class DumpReporter(Reporter[list[Point]]):
                 self._doubt = f"At [{self._lines[-1][0]}], the first undecided: {point.reason}."
         if done.is_last or len(self._lines) >= _LINES_AT_ONCE:
             headers = ["index", "kind", "min ratio", "+ / 0 / -", "too small", "eigenvalues"]
-            out.table(headers, self._lines)
+            self.out.table(headers, self._lines)
             self._lines.clear()
-        if done.is_last:
-            out.line(f"Found {tally(self._in_array)}.")
-            if self._doubt:
-                out.line(self._doubt)
-            if points[0].gradient is None:
-                out.line("The gradients were assumed zero; check them with --gradient.")
+
+    def end_array(self, last: Done[list[Point]]) -> None:
+        if not (self.out.wants_text and last.batching.index_shape):
+            return
+        self.out.line(f"Found {tally(self._kinds_in_array)}.")
+        if self._doubt:
+            self.out.line(self._doubt)
+        if last.figures[0].gradient is None:
+            self.out.line("The gradients were assumed zero; check them with --gradient.")
 
     def summarise(self) -> None:
         """Nothing: each array is summarised as it ends."""

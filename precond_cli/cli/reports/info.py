@@ -45,8 +45,10 @@ def _add(table: Table, held: Held) -> None:
     table.records([record | {"settings": dict(held.settings) or None}])
     if table.wants_lines:
         shape = "" if held.shape is None else describe.shape(held.shape) or "scalar"
-        remark = (
-            f"refused: {refused}" if refused else f"skipped: {held.skipped}" * bool(held.skipped)
-        )
+        remark = ""
+        if refused:
+            remark = f"refused: {refused}"
+        elif held.skipped:
+            remark = f"skipped: {held.skipped}"
         cells = [shape, held.stored_type or "", remark]
         table.add(Line(held.path, held.name, cells, {"shape": shape, **facts}, {}))

@@ -1,6 +1,5 @@
-"""The report of `precond precondition`: a card for one array, a table for many, or JSON."""
+"""The report of `precond precondition`: a card for one array, or a table for many."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,13 +8,13 @@ from numpy.typing import NDArray
 
 from precond_cli.cli.reports import describe
 from precond_cli.cli.reports.listing import Line, Listing, natural_key
+from precond_cli.cli.reports.precondition_json import records_of
 from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
 from precond_cli.cli.reports.totals import Totals
 from precond_cli.fisher.diagnostics import ROWS_NAMED
 from precond_cli.fisher.method import Method
 from precond_cli.jobs.precondition import Precondition, Summary
-from precond_cli.jobs.runner.masks import Labels
 from precond_cli.jobs.runner.operation import Done
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -30,12 +29,12 @@ class PreconditionReporter(Reporter[Summary]):
 
     def __init__(self, out: Report, listing: Listing, operation: Precondition) -> None:
         super().__init__(out, listing)
-        self._operation, self._method = operation, operation.working_method
+        self._operation = operation
+        self._method = operation.working_method
         self._listing = listing
+        self._needs_totals = self.table.wants_lines or operation.keeps_betas
+        self._totals: Totals | None = None  # Of the latest array.
         self._kept_for_plot: list[Totals] = []
-        self.finished = 0
-        self._latest: Totals | None = None
-        self._overall, self._matrices = describe.Ranges(), 0
         self._devices: dict[str, None] = {}
         self._has_partial_spectra = False
         self._figures = ["lambda", "beta"]  # Those whose range has a column.
@@ -58,21 +57,20 @@ class PreconditionReporter(Reporter[Summary]):
             return self._kept_for_plot
         return sorted(self._kept_for_plot, key=_natural_order)
 
-    def add(self, done: Done[Summary]) -> None:
-        if self.out.wants_json:
-            self.table.records(_records(done, self._operation))
-        if not (self.table.wants_lines or self._operation.keeps_betas):
-            return
-        if done.first == 0 or not self._latest:
-            self._latest = Totals(done, self._operation)
-        self._latest.add(done)
-        if done.is_last:
-            self._end_array(self._latest)
+    def begin_array(self, first: Done[Summary]) -> None:
+        if self._needs_totals:
+            self._totals = Totals(first, self._operation, self.in_array)
 
-    def _end_array(self, totals: Totals) -> None:
-        self.finished += 1
-        self._overall.merge(totals.ranges)
-        self._matrices += totals.matrices
+    def add_block(self, done: Done[Summary]) -> None:
+        if self.out.wants_json:
+            self.table.records(records_of(done, self._operation))
+        if self._totals:
+            self._totals.add(done)
+
+    def end_array(self, last: Done[Summary]) -> None:
+        totals = self._totals
+        if totals is None:
+            return
         self._devices |= totals.devices
         if self._method.eigs and totals.has_fewer_rows_than_columns:
             self._has_partial_spectra = True
@@ -85,7 +83,8 @@ class PreconditionReporter(Reporter[Summary]):
             self._keep_for_plot(totals)
 
     def _keep_for_plot(self, totals: Totals) -> None:
-        kept, (sort, top) = self._kept_for_plot, self._listing
+        kept = self._kept_for_plot
+        sort, top = self._listing
         kept.append(totals)
         if sort == "name":
             kept.sort(key=_natural_order)
@@ -123,16 +122,16 @@ class PreconditionReporter(Reporter[Summary]):
         return columns
 
     def summarise(self) -> None:
-        if self._latest and self.wants_card:
-            self.out.line(self._latest.batching.label, style="bold")
-            self.out.fields(list(_card(self._latest, self._method)))
+        if self._totals and self.wants_card:
+            self.out.line(self._totals.batching.label, style="bold")
+            self.out.fields(list(_card(self._totals, self._method)))
         elif self.table.count:
-            matrices = counted(self._matrices, "matrix", "matrices")
+            matrices = counted(self.matrices, "matrix", "matrices")
             self.table.title(
                 f"{counted(self.table.count, 'array')}, {matrices}, "
                 f"{describe.method(self._method)}, on {' and '.join(self._devices)}"
             )
-            spans = map(self._overall.span, self._figures)
+            spans = map(self.overall.span, self._figures)
             self.table.finish(["", *spans, *("" for _ in self._outlier_headers)])
             if self._has_partial_spectra:
                 self.out.line(describe.CONDITION_IN_SPAN)
@@ -143,8 +142,9 @@ def _natural_order(totals: Totals) -> tuple[bytes, bytes]:
 
 
 def _card(totals: Totals, method: Method) -> Iterator[tuple[str, str]]:
-    batching, first, span = totals.batching, totals.first, totals.ranges.span
-    is_one = totals.matrices == 1
+    batching, first = totals.batching, totals.first
+    span = totals.ranges.span
+    is_one = totals.batching.count == 1
     yield "read as", describe.reading(batching)
     if is_one and batching.reading.mask:
         yield "real rows", f"{first.rows[0]:,}"
@@ -163,7 +163,7 @@ def _card(totals: Totals, method: Method) -> Iterator[tuple[str, str]]:
         yield "largest β", ", ".join(f"{each} ({number(each.figure)})" for each in outliers)
     if longest := totals.longest_row:
         yield "longest row", f"{longest} ({number(longest.figure)} × the median norm)"
-    if "condition" in totals.ranges:
+    if totals.ranges.has("condition"):
         yield from _spectrum_lines(totals)
 
 
@@ -172,7 +172,7 @@ def _spectrum_lines(totals: Totals) -> Iterator[tuple[str, str]]:
     least, greatest = totals.ranges["eigenvalues"]
     eigenvalues = f"{number(greatest)} down to {number(least)}"
     condition = totals.ranges.span("condition")
-    first, is_one = totals.first, totals.matrices == 1
+    first, is_one = totals.first, totals.batching.count == 1
     if totals.has_fewer_rows_than_columns:
         others = f"{totals.batching.cols - first.rows[0]:,} more" if is_one else "the rest"
         eigenvalues += f" in the rows' span, and {others} at λ"
@@ -182,12 +182,7 @@ def _spectrum_lines(totals: Totals) -> Iterator[tuple[str, str]]:
     yield "eigenvalues of G", eigenvalues
     yield "condition", condition
     if is_one and first.eigenvalues is not None:
-        yield "spectrum", f"{_picture(_real(first.eigenvalues[0]))} (log scale)"
-
-
-def _real(eigenvalues: NDArray[Any]) -> NDArray[Any]:
-    real: NDArray[Any] = eigenvalues[~np.isnan(eigenvalues)]
-    return real
+        yield "spectrum", f"{_picture(first.eigenvalues_of(0))} (log scale)"
 
 
 def _picture(eigenvalues: NDArray[Any]) -> str:
@@ -195,52 +190,3 @@ def _picture(eigenvalues: NDArray[Any]) -> str:
     heights = np.log(eigenvalues[at.round().astype(int)] / eigenvalues[-1])
     levels = heights / max(heights[0], 1e-3) * (len(_BARS) - 1)
     return "".join(_BARS[round(level)] for level in levels)
-
-
-def _outlier_records(done: Done[Summary], labels: Labels | None) -> Iterator[list[dict[str, Any]]]:
-    batching, betas, numbers = done.batching, done.figures.top_betas, done.figures.top_numbers
-    places = np.stack(np.unravel_index(numbers, batching.row_shape), axis=-1)
-    for of_matrix in zip(betas.tolist(), numbers.tolist(), places.tolist(), strict=True):
-        yield [
-            {"row": row % batching.group_rows, "index": place, "beta": beta}
-            | ({"label": labels.of(batching, row)} if labels else {})
-            for beta, row, place in zip(*of_matrix, strict=True)
-            if beta > -np.inf
-        ]
-
-
-def _longest_records(done: Done[Summary], labels: Labels | None) -> Iterator[dict[str, Any] | None]:
-    batching, ratios, numbers = (
-        done.batching,
-        done.figures.norm_ratios,
-        done.figures.longest_numbers,
-    )
-    places = np.stack(np.unravel_index(numbers, batching.row_shape), axis=-1)
-    for ratio, row, place in zip(ratios.tolist(), numbers.tolist(), places.tolist(), strict=True):
-        if math.isnan(ratio):
-            yield None
-            continue
-        record = {"row": row % batching.group_rows, "index": place, "ratio": describe.finite(ratio)}
-        if labels:
-            record["label"] = labels.of(batching, row)
-        yield record
-
-
-def _records(done: Done[Summary], operation: Precondition) -> Iterator[dict[str, Any]]:
-    summary, common = done.figures, {"cols": done.batching.cols, "alpha": operation.method.alpha}
-    outliers = _outlier_records(done, operation.labels)
-    longest = _longest_records(done, operation.labels)
-    columns = (summary.rows, summary.lam, summary.scale, summary.gamma, summary.beta)
-    figures = zip(describe.identities(done), *(column.tolist() for column in columns), strict=True)
-    for i, ((record, warnings), rows, lam, scale, gamma, beta) in enumerate(figures):
-        record |= {"rows": rows, **common, "lambda": lam, "scale": scale, "device": done.device}
-        record |= {"gamma": describe.spread(gamma), "beta": describe.spread(beta)}
-        record |= {"largest_beta": next(outliers), "largest_norm": next(longest)}
-        record["warnings"] = warnings
-        if summary.row_lambda is not None:
-            record["row_lambda"] = describe.spread(summary.row_lambda[i].tolist())
-        if summary.eigenvalues is not None:
-            values = _real(summary.eigenvalues[i])
-            condition = describe.finite(values[0] / values[-1]) if len(values) else None
-            record |= {"eigenvalues": values.tolist(), "condition": condition}
-        yield record

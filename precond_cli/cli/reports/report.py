@@ -61,7 +61,9 @@ def error(problem: PrecondError) -> None:
     message, hint = problem.worded(flag)
     hint = hint or ("try --device cpu" if isinstance(problem, GpuError) else None)
     print(f"precond: error: {printable(message)}", file=sys.stderr)
-    for line in f"hint: {hint}".split("\n") if hint else ():
+    if not hint:
+        return
+    for line in f"hint: {hint}".split("\n"):
         print(f"  {printable(line)}", file=sys.stderr)
 
 

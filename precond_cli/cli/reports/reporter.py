@@ -2,28 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Generic, NamedTuple
 
 from precond_cli.cli.reports import describe, report
 from precond_cli.cli.reports.listing import Listing
+from precond_cli.cli.reports.ranges import Ranges
 from precond_cli.cli.reports.report import Report, counted, in_flags
 from precond_cli.cli.reports.table import Table
 from precond_cli.errors import ExitCode, Notice, NoticeKind
-from precond_cli.formats.storage.atomic import Drafts
-from precond_cli.jobs.runner.batch import Job, run_job
-from precond_cli.jobs.runner.minibatches import Batching
+from precond_cli.jobs.runner.batch import Job
 from precond_cli.jobs.runner.operation import Done, Event, Figures, TaskResult
 
 NOTICES_OF_A_KIND = 3
-
-
-class Plot(NamedTuple):
-    """A picture of the whole job. It is one of the outputs: if it fails, -o does not appear."""
-
-    path: str
-    force: bool
-    draw: Callable[[str, Drafts], None]  # Given the path, once some array has been computed.
 
 
 class _Remark(NamedTuple):
@@ -33,15 +25,26 @@ class _Remark(NamedTuple):
 
 
 class Reporter(ABC, Generic[Figures]):
+    """A command hands it to `run_job`, and then calls `finish`.
+
+    For each array, a subclass gets `begin_array`, then `add_block` for each of its blocks, and then
+    `end_array`. An array whose task fails is never ended.
+    """
+
     activity: str  # For the progress bar.
     sort_keys: Sequence[str] = ()  # The first says which arrays are the worst.
 
     def __init__(self, out: Report, listing: Listing | None = None) -> None:
-        self.out, self.table = out, Table(out, listing or Listing(), self.sort_keys)
-        self.arrays = 0  # So far, with the one that is under way.
-        self._whole_arrays = 0
+        self.out = out
+        self.table = Table(out, listing or Listing(), self.sort_keys)
+        self.in_array = Ranges()  # A subclass adds each block's figures to it.
+        self.overall = Ranges()  # This and the next two count the arrays that have ended.
+        self.arrays = 0
+        self.matrices = 0
+        self.tasks = 0
+        self._keep_going = False
         self._results: Counter[str] = Counter()
-        self._notices: Counter[NoticeKind] = Counter()
+        self._warnings: Counter[NoticeKind] = Counter()
         self._said: set[Notice] = set()
         self._remarks: list[_Remark] = []
         self._remarks_made = 0
@@ -49,34 +52,20 @@ class Reporter(ABC, Generic[Figures]):
         self._exit_code = ExitCode.DONE
         self._show_progress: Callable[[float | None], None] = lambda share: None
 
+    def begin_array(self, first: Done[Figures]) -> None:
+        """Forget the array before."""
+
     @abstractmethod
-    def add(self, done: Done[Figures]) -> None:
-        """Print what can be printed of a block, and keep what the summary needs."""
+    def add_block(self, done: Done[Figures]) -> None:
+        """Print what can be printed of it, and keep what the summary needs."""
+
+    @abstractmethod
+    def end_array(self, last: Done[Figures]) -> None:
+        """Give the array its line."""
 
     @abstractmethod
     def summarise(self) -> ExitCode | None:
         """Print the summary. Gives an exit code if a check has failed."""
-
-    def run(self, job: Job, *, keep_going: bool = False, plot: Plot | None = None) -> ExitCode:
-        self.tasks, self._keep_going = len(job.tasks), keep_going
-        if plot is None:
-            self._run_tasks(job)
-        else:
-            with Drafts(force=plot.force) as drafts:
-                self._run_tasks(job, drafts)
-                self._draw(plot, drafts)
-        return self._finish()
-
-    def _run_tasks(self, job: Job, part_of: Drafts | None = None) -> None:
-        with report.progress(self.activity, quiet=self.out.is_quiet) as self._show_progress:
-            run_job(job, self._tell, part_of)
-
-    def _draw(self, plot: Plot, drafts: Drafts) -> None:
-        if self._whole_arrays:
-            plot.draw(plot.path, drafts)
-            self._written.append(plot.path)
-        else:
-            report.warn("no array was computed, so there is nothing to plot")
 
     @property
     def wants_card(self) -> bool:
@@ -87,76 +76,94 @@ class Reporter(ABC, Generic[Figures]):
     def has_failures(self) -> bool:
         return bool(self._results["failed"])
 
-    def _tell(self, event: Event) -> None:
+    @contextmanager
+    def following(self, job: Job) -> Iterator[None]:
+        self.tasks = len(job.tasks)
+        self._keep_going = job.keep_going
+        with report.progress(self.activity, quiet=self.out.is_quiet) as self._show_progress:
+            yield
+
+    def receive(self, event: Event) -> None:
         if isinstance(event, Done):
-            self._take(event)
+            self._receive_block(event)
         elif isinstance(event, TaskResult):
-            self._conclude(event)
+            self._receive_result(event)
         elif event not in self._said:
             self._said.add(event)
-            if self._is_shown(event):
+            if self._has_room_for(event):
                 report.notify(event)
 
-    def _take(self, done: Done[Any]) -> None:
-        for batching, notices in zip(done.batchings, done.notices, strict=False):
-            for i, notice in notices:
-                if notice.kind is NoticeKind.DOMINANT_ROWS:
-                    self._consider_remark(notice, done, batching, done.first + i)
-                elif self._is_shown(notice):
-                    place = describe.matrix(batching, done.first + i)
-                    report.warn(f"{place}: {in_flags(notice.text)}")
+    def _receive_block(self, done: Done[Figures]) -> None:
+        self._receive_notices(done)
         if done.first == 0:
-            self.arrays += 1
+            self.in_array = Ranges()
             self.table.begin_array()
-        self.add(done)
+            self.begin_array(done)
+        self.add_block(done)
         if done.is_last:
-            self._whole_arrays += 1
+            self.arrays += 1
+            self.matrices += done.batching.count
+            self.overall.merge(self.in_array)
+            self.end_array(done)
         if self.tasks == 1 and done.batching.name is None:
             self._show_progress((done.first + done.count) / done.batching.count)
 
-    def _consider_remark(
-        self, notice: Notice, done: Done[Any], batching: Batching, ordinal: int
-    ) -> None:
+    def _receive_notices(self, done: Done[Figures]) -> None:
         """Remarks are usual in a real model's dump, so only the most urgent are kept."""
+        for batching, notices in zip(done.batchings, done.notices, strict=False):
+            is_whole_array = len(done.batchings) == 1 and not batching.index_shape
+            for i, notice in notices:
+                if not self._has_room_for(notice):
+                    continue
+                place = describe.matrix(batching, done.first + i)
+                if notice.kind is NoticeKind.DOMINANT_ROWS:
+                    self._remarks.append(_Remark(notice, place, is_whole_array))
+                    self._remarks.sort(key=lambda remark: -remark.notice.urgency)
+                    del self._remarks[NOTICES_OF_A_KIND:]
+                else:
+                    report.warn(f"{place}: {in_flags(notice.text)}")
+
+    def _has_room_for(self, notice: Notice) -> bool:
+        """It also counts the notice, for the summary."""
+        if notice.kind is not NoticeKind.DOMINANT_ROWS:
+            self._warnings[notice.kind] += 1
+            return self._warnings[notice.kind] <= NOTICES_OF_A_KIND
         self._remarks_made += 1
-        is_full = len(self._remarks) == NOTICES_OF_A_KIND
-        if is_full and notice.urgency <= self._remarks[-1].notice.urgency:
-            return
-        is_whole_array = len(done.batchings) == 1 and not batching.index_shape
-        self._remarks.append(_Remark(notice, describe.matrix(batching, ordinal), is_whole_array))
-        self._remarks.sort(key=lambda remark: -remark.notice.urgency)
-        del self._remarks[NOTICES_OF_A_KIND:]
+        if len(self._remarks) < NOTICES_OF_A_KIND:
+            return True
+        return notice.urgency > self._remarks[-1].notice.urgency
 
-    def _is_shown(self, notice: Notice) -> bool:
-        self._notices[notice.kind] += 1
-        return self._notices[notice.kind] <= NOTICES_OF_A_KIND
-
-    def _conclude(self, result: TaskResult) -> None:
-        task, error, skipped = result
+    def _receive_result(self, result: TaskResult) -> None:
+        task, error = result.task, result.error
         if error and not self._keep_going:
             raise error
         if error:
             report.error(error)
             self._exit_code = max(self._exit_code, error.exit_code)
-            message = error.worded(report.flag)[0]
+            message, _ = error.worded(report.flag)
             self.out.record({"input": task.inputs[0], "error": message, "exit": error.exit_code})
-        elif not skipped:
+            self._results["failed"] += 1
+        elif result.skipped:
+            self._results["skipped"] += 1
+        else:
             self._written += (target.path for target in task.targets)
-        self._results["failed" if error else "skipped" if skipped else "done"] += 1
+            self._results["done"] += 1
         self._show_progress(self._results.total() / self.tasks)
 
-    def _finish(self) -> ExitCode:
+    def add_plot(self, path: str, draw: Callable[[str], None]) -> None:
+        if self.arrays:
+            draw(path)
+            self._written.append(path)
+        else:
+            report.warn("no array was computed, so there is nothing to plot")
+
+    def finish(self) -> ExitCode:
         out = self.out
-        unsaid = self._notices - Counter(dict.fromkeys(self._notices, NOTICES_OF_A_KIND))
+        unsaid = sum(max(count - NOTICES_OF_A_KIND, 0) for count in self._warnings.values())
         if unsaid:
-            report.warn(f"and {unsaid.total():,} more like these")
+            report.warn(f"and {unsaid:,} more like these")
         checked = self.summarise() or ExitCode.DONE
-        for notice, place, is_whole_array in self._remarks:
-            is_place_obvious = is_whole_array and self.arrays == 1
-            text = notice.text if is_place_obvious else f"{place}: {notice.text}"
-            out.line(f"Note: {text}.", style="yellow")
-        if more_remarks := self._remarks_made - len(self._remarks):
-            out.line(f"Note: so it is in {more_remarks:,} more.", style="yellow")
+        self._print_remarks()
         if self._written:
             out.line(report.wrote(self._written), style="green")
         if skipped := self._results["skipped"]:
@@ -166,3 +173,11 @@ class Reporter(ABC, Generic[Figures]):
         if not self.tasks:
             out.line("This shard has no inputs.")
         return max(self._exit_code, checked)
+
+    def _print_remarks(self) -> None:
+        for notice, place, is_whole_array in self._remarks:
+            is_place_obvious = is_whole_array and self.arrays == 1 and not self.has_failures
+            text = notice.text if is_place_obvious else f"{place}: {notice.text}"
+            self.out.line(f"Note: {text}.", style="yellow")
+        if more := self._remarks_made - len(self._remarks):
+            self.out.line(f"Note: so it is in {more:,} more.", style="yellow")

@@ -31,7 +31,8 @@ class Table:
         self.headers: Sequence[str] = ()
         self.count = 0
         self.is_arranged = listing != Listing()
-        self._out, self._sort, self._most = out, listing.sort, listing.top
+        self._out = out
+        self._sort, self._most = listing
         self._may_cut = out.is_on_terminal and out.wants_text and not listing.top
         self._figure = listing.sort or next(iter(keys), None)
         self._number = 0  # Of the array that is under way. One that fails leaves a gap.

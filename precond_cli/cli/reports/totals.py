@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precond_cli.cli.reports import describe
+from precond_cli.cli.reports.ranges import Ranges
 from precond_cli.fisher.diagnostics import largest
 from precond_cli.formats.labels import Label
 from precond_cli.jobs.precondition import Precondition, Summary
@@ -33,11 +33,12 @@ class _Row(NamedTuple):
 
 
 class Totals:
-    def __init__(self, first: Done[Summary], operation: Precondition) -> None:
-        self.first, self.batching, self._operation = first.figures, first.batching, operation
-        self.matrices = 0
+    def __init__(self, first: Done[Summary], operation: Precondition, ranges: Ranges) -> None:
+        self.first = first.figures
+        self.batching = first.batching
+        self._operation = operation
         self.devices: dict[str, None] = {}
-        self.ranges = describe.Ranges()
+        self.ranges = ranges
         self.worst = first  # The block with the largest β.
         self.has_fewer_rows_than_columns = False  # In any of its matrices.
         self._largest_betas: list[_Row] = []
@@ -45,9 +46,8 @@ class Totals:
 
     def add(self, done: Done[Summary]) -> None:
         summary = done.figures
-        self.matrices += done.count
         self.devices[done.device] = None
-        if done is not self.worst and summary.beta.max() > self.ranges.greatest["beta"]:
+        if done is not self.worst and summary.beta.max() > self.ranges["beta"].greatest:
             self.worst = done
         if summary.rows.min() < self.batching.cols:
             self.has_fewer_rows_than_columns = True

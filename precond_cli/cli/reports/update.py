@@ -17,34 +17,31 @@ class UpdateReporter(Reporter[Figures]):
 
     def __init__(self, out: Report, listing: Listing, update: Update) -> None:
         super().__init__(out, listing)
-        self._update, self._overall = update, describe.Ranges()
-        self._latest: tuple[Done[Figures], describe.Ranges] | None = None
+        self._update = update
+        self._latest: Done[Figures] | None = None
         self.table.headers = ["Δ", *_FIGURES.values()]
 
-    def add(self, done: Done[Figures]) -> None:
+    def add_block(self, done: Done[Figures]) -> None:
         if self.out.wants_json:
             self._add_records(done)
+        if self.table.wants_lines:
+            self.in_array.add(done.figures)
+
+    def end_array(self, last: Done[Figures]) -> None:
         if not self.table.wants_lines:
             return
-        if done.first == 0 or not self._latest:
-            self._latest = done, describe.Ranges()
-        (X, G), ranges = done.batchings, self._latest[1]
-        ranges.add(done.figures)
-        if done.is_last:
-            self._overall.merge(ranges)
-            columns = {
-                "gradients": G.label,
-                "outputs": G.cols,
-                "inputs": delta_shape(X, G)[1] - 1,
-                **ranges.columns(*_FIGURES),
-            }
-            keys = ranges.greatest | {"lambda": ranges["input_lambda"][1]}
-            self.table.add(
-                Line(X.path, X.name, [_size(done), *map(ranges.span, _FIGURES)], columns, keys)
-            )
+        self._latest = last
+        X, G = last.batchings
+        ranges = self.in_array
+        outputs, inputs_and_bias = delta_shape(X, G)
+        cells = [_size(last), *map(ranges.span, _FIGURES)]
+        columns = {"gradients": G.label, "outputs": outputs, "inputs": inputs_and_bias - 1}
+        keys = ranges.greatest | {"lambda": ranges["input_lambda"].greatest}
+        self.table.add(Line(X.path, X.name, cells, columns | ranges.columns(*_FIGURES), keys))
 
     def _add_records(self, done: Done[Figures]) -> None:
-        update, (X, G) = self._update, done.batchings
+        update = self._update
+        X, G = done.batchings
         common = {
             "gradients": G.label,
             "shape": delta_shape(X, G),
@@ -63,15 +60,16 @@ class UpdateReporter(Reporter[Figures]):
 
     def summarise(self) -> None:
         if self._latest and self.wants_card:
-            self._print_card(*self._latest)
+            self._print_card(self._latest)
         elif self.table.count:
             self.table.title(
                 f"{counted(self.table.count, 'layer')}, {describe.method(self._update.method)}"
             )
-            self.table.finish(["", *map(self._overall.span, _FIGURES)])
+            self.table.finish(["", *map(self.overall.span, _FIGURES)])
 
-    def _print_card(self, done: Done[Figures], ranges: describe.Ranges) -> None:
-        update, (X, G), span = self._update, done.batchings, ranges.span
+    def _print_card(self, done: Done[Figures]) -> None:
+        update, span = self._update, self.overall.span
+        X, G = done.batchings
         limit = f"--max-change {number(update.max_change)}" if update.max_change else "no limit"
         angle = f"{span('angle')}°" if span("angle") else "undefined: a gradient is zero"
         title = f"{counted(X.count, 'update')} of {_size(done)}, the bias last"

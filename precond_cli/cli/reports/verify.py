@@ -1,8 +1,8 @@
 """The report of `precond verify`."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from precond_cli.cli.reports import describe
@@ -26,6 +26,26 @@ _FAULTS = {
 }
 
 
+@dataclass
+class _Tally:
+    """Of the matrices of one array, or of all."""
+
+    matrices: int = 0
+    rows: int = 0
+    failed_matrices: int = 0
+    failed_rows: int = 0
+    worst: tuple[Batching, Finding] | None = None
+
+    def add(self, batching: Batching, finding: Finding) -> None:
+        self.matrices += 1
+        self.rows += finding.checked_rows
+        if finding.faults:
+            self.failed_matrices += 1
+            self.failed_rows += len(finding.failed_rows)
+        if self.worst is None or _severity(finding) > _severity(self.worst[1]):
+            self.worst = batching, finding
+
+
 class VerifyReporter(Reporter[list[Finding]]):
     activity = "Verifying"
     sort_keys = ("error",)
@@ -33,96 +53,80 @@ class VerifyReporter(Reporter[list[Finding]]):
     def __init__(self, out: Report, listing: Listing) -> None:
         super().__init__(out, listing)
         self.table.headers = ["result", "rows", "failing", "error", "worst row"]
-        self._in_array: Counter[str] = Counter()
-        self._worst_in_array: Finding | None = None
-        self._all: Counter[str] = Counter()
-        self._failed: Counter[str] = Counter()
-        self._terms: dict[str, str | None] = {}  # None where the matrices differ.
-        self._worst: tuple[Batching, Finding] | None = None
+        self._of_array, self._of_all = _Tally(), _Tally()
+        self._terms: dict[str, str] = {}
 
-    def add(self, done: Done[list[Finding]]) -> None:
+    def begin_array(self, first: Done[list[Finding]]) -> None:
+        self._of_array = _Tally()
+
+    def add_block(self, done: Done[list[Finding]]) -> None:
         if self.out.wants_json:
             about = list(describe.identities(done))
             self.table.records(_record(f, *about[f.ordinal - done.first]) for f in done.figures)
-        for name, text in _terms(done.batching, done.figures[0]) if done.figures else ():
-            if self._terms.setdefault(name, text) != text:
-                self._terms[name] = None
+        if done.figures:
+            for name, text in _terms(done.batching, done.figures[0]):
+                if self._terms.setdefault(name, text) != text:
+                    self._terms[name] = _VARIOUS[name]
         for finding in done.figures:
-            self._all["matrices"] += 1
-            self._all["rows"] += finding.checked_rows
-            if not self._worst or _severity(finding) > _severity(self._worst[1]):
-                self._worst = done.batching, finding
-            if finding.faults:
-                self._failed.update(matrices=1, rows=len(finding.failed_rows))
-                if self._failed["matrices"] <= FAILURES_SHOWN:
-                    _print_card(done.batching, finding, self.out)
-        if self.table.wants_lines:
-            self._add_to_line(done)
+            self._of_array.add(done.batching, finding)
+            self._of_all.add(done.batching, finding)
+            if finding.faults and self._of_all.failed_matrices <= FAILURES_SHOWN:
+                _print_card(done.batching, finding, self.out)
 
-    def _add_to_line(self, done: Done[list[Finding]]) -> None:
-        if done.first == 0:
-            self._in_array, self._worst_in_array = Counter(), None
-        findings = done.figures
-        self._in_array.update(
-            rows=sum(finding.checked_rows for finding in findings),
-            failed_rows=sum(len(finding.failed_rows) for finding in findings),
-            faults=sum(len(finding.faults) for finding in findings),
-        )
-        rivals = filter(None, [self._worst_in_array, *findings])
-        self._worst_in_array = max(rivals, key=_severity, default=None)
-        if done.is_last and self._worst_in_array:
-            self.table.add(_line(done.batching, self._worst_in_array, self._in_array))
+    def end_array(self, last: Done[list[Finding]]) -> None:
+        if self.table.wants_lines and self._of_array.worst:
+            self.table.add(_line(*self._of_array.worst, self._of_array))
 
     def summarise(self) -> ExitCode:
-        if self._worst is None and (self.has_failures or not self.tasks):
-            return ExitCode.DONE
-        if self._worst is None:
+        tally = self._of_all
+        if tally.worst is None:
+            if self.has_failures or not self.tasks:
+                return ExitCode.DONE
             raise InputError("there is nothing to check")
-        out, failed, (batching, worst) = self.out, self._failed, self._worst
-        if self.table.count > 1 or not out.wants_text:
+        batching, worst = tally.worst
+        if self.table.count > 1 or not self.out.wants_text:
             self.table.finish()
-        if self._all["matrices"] > 1:
-            matrices = counted(self._all["matrices"], "matrix", "matrices")
-            rows = counted(self._all["rows"], "row")
-            if failed:
-                tally = f"{failed['matrices']:,} of {matrices}, {failed['rows']:,} of {rows}"
-                out.line(f"FAIL  {tally}", style="bold red")
-            elif self.has_failures:
-                out.line(f"The {matrices} that could be checked pass, {rows}", style="bold yellow")
-            else:
-                out.line(f"PASS  all {matrices}, {rows}", style="bold green")
+        if tally.matrices > 1:
+            self._print_verdict(tally)
             place = f"row {worst.worst_row} of {describe.matrix(batching, worst.ordinal)}"
-            error = f"{number(worst.errors[2], 2)}, in {place}"
-            terms = [(name, text or _VARIOUS[name]) for name, text in self._terms.items()]
-            out.fields([*terms, ("worst", error)])
-        elif not failed:
-            _print_card(batching, worst, out)
-        return ExitCode.CHECK_FAILED if failed else ExitCode.DONE
+            error = f"{number(_greatest_error(worst), 2)}, in {place}"
+            self.out.fields([*self._terms.items(), ("worst", error)])
+        elif not tally.failed_matrices:
+            _print_card(batching, worst, self.out)
+        return ExitCode.CHECK_FAILED if tally.failed_matrices else ExitCode.DONE
+
+    def _print_verdict(self, tally: _Tally) -> None:
+        matrices, rows = counted(tally.matrices, "matrix", "matrices"), counted(tally.rows, "row")
+        if tally.failed_matrices:
+            failed = f"{tally.failed_matrices:,} of {matrices}, {tally.failed_rows:,} of {rows}"
+            self.out.line(f"FAIL  {failed}", style="bold red")
+        elif self.has_failures:
+            self.out.line(f"The {matrices} that could be checked pass, {rows}", style="bold yellow")
+        else:
+            self.out.line(f"PASS  all {matrices}, {rows}", style="bold green")
+
+
+def _greatest_error(finding: Finding) -> float:
+    _, _, greatest = finding.errors
+    return greatest
 
 
 def _severity(finding: Finding) -> float:
-    return math.inf if math.isnan(finding.errors[2]) else finding.errors[2]
+    error = _greatest_error(finding)
+    return math.inf if math.isnan(error) else error
 
 
-def _line(batching: Batching, worst: Finding, counts: Counter[str]) -> Line:
-    row = worst.worst_row - batching.first_row(worst.ordinal)
-    place, error = batching.place(batching.number(worst.ordinal, row)), _severity(worst)
-    result, rows, failed = (
-        "FAIL" if counts["faults"] else "PASS",
-        counts["rows"],
-        counts["failed_rows"],
-    )
-    cells = [
-        result,
-        f"{rows:,}",
-        f"{failed:,}",
-        number(error, 2),
-        str(place if place[1:] else place[0]),
-    ]
+def _line(batching: Batching, worst: Finding, tally: _Tally) -> Line:
+    row_in_minibatch = worst.worst_row - batching.first_row(worst.ordinal)
+    place = batching.place(batching.number(worst.ordinal, row_in_minibatch))
+    error = _severity(worst)
+    result = "FAIL" if tally.failed_matrices else "PASS"
+    row = place if len(place) > 1 else place[0]
+    cells = [result, f"{tally.rows:,}", f"{tally.failed_rows:,}", number(error, 2), str(row)]
     columns = {
         "result": result,
-        "checked_rows": rows,
-        "failed_rows": failed,
+        "checked_rows": tally.rows,
+        "failed_rows": tally.failed_rows,
         "max_error": error,
         "worst_index": str(place),
     }
@@ -163,12 +167,14 @@ def _record(finding: Finding, identity: dict[str, Any], warnings: list[str]) -> 
     if why := finding.explanation:
         recovered = {"alpha": why.alpha, "lambda": why.lam, "rescaled": why.rescaled}
         explanation = {"cause": why.cause, "message": why.message}
-        explanation |= recovered if why.alpha else {}
+        if why.alpha:
+            explanation |= recovered
+    _, median, greatest = finding.errors
     return {
         **identity,
         "passed": not finding.faults,
-        "max_error": describe.finite(finding.errors[2]),
-        "median_error": describe.finite(finding.errors[1]),
+        "max_error": describe.finite(greatest),
+        "median_error": describe.finite(median),
         "worst_row": finding.worst_row,
         "checked_rows": finding.checked_rows,
         "failed_rows": len(finding.failed_rows),

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from precond_cli.backends.threads import ordered_map
 from precond_cli.errors import InputError, PrecondError, error_context
@@ -35,6 +36,7 @@ class Job(NamedTuple):
     protected: Sequence[str] = ()  # Further files that no output may replace: other shards' inputs.
     out_dir: str | None = None
     skip_existing: bool = False
+    keep_going: bool = False  # After a task has failed.
     scheduler: str | None = None
 
     @property
@@ -42,7 +44,16 @@ class Job(NamedTuple):
         return any(is_stdout(target.path) for task in self.tasks[:1] for target in task.targets)
 
 
-def run_job(job: Job, emit: Emit, part_of: Drafts | None = None) -> None:
+class Listener(Protocol):
+    """Whoever reports on a job."""
+
+    def following(self, job: Job) -> AbstractContextManager[None]: ...
+
+    def receive(self, event: Event) -> None:
+        """It ends the job by raising, as it does for a task's error without `keep_going`."""
+
+
+def run_job(job: Job, listener: Listener, part_of: Drafts | None = None) -> None:
     """The outputs of a lone task that runs here wait for `part_of`, such as the job's plot.
 
     Of many tasks, each one's outputs appear as it ends, so that a rerun can skip them.
@@ -50,47 +61,42 @@ def run_job(job: Job, emit: Emit, part_of: Drafts | None = None) -> None:
     addresses = (address for task in job.tasks for address in task.inputs)
     job_bytes = sum(map(file_size, files_named(*addresses)))
     job = job._replace(resources=replace(job.resources, job_bytes=job_bytes))
-    engine = None if job.scheduler else Engine(job.resources, emit)
-    if job.out_dir:
-        with error_context(job.out_dir):
-            os.makedirs(job.out_dir, exist_ok=True)
-    to_do = _triage(job, emit)
-    if engine:
-        _run_here(job.operation, to_do, engine, emit, part_of if len(job.tasks) == 1 else None)
-    else:
-        from precond_cli.jobs.runner.cluster import run_on_cluster
+    emit = listener.receive
+    with listener.following(job):
+        engine = None if job.scheduler else Engine(job.resources, emit)
+        if job.out_dir:
+            with error_context(job.out_dir):
+                os.makedirs(job.out_dir, exist_ok=True)
+        to_do = _tasks_to_do(job, emit)
+        if engine:
+            _run_here(job.operation, to_do, engine, emit, part_of if len(job.tasks) == 1 else None)
+        else:
+            from precond_cli.jobs.runner.cluster import run_on_cluster
 
-        run_on_cluster(job._replace(tasks=to_do), emit)
+            run_on_cluster(job._replace(tasks=to_do), emit)
 
 
-def _triage(job: Job, emit: Emit) -> list[Task]:
-    """Before any work: the tasks that are to be done. The others get their results at once."""
-    tasks, skip_existing = job.tasks, job.skip_existing
-    addresses = [address for task in tasks for address in (*task.inputs, task.partner)]
+def _tasks_to_do(job: Job, emit: Emit) -> list[Task]:
+    """Before any work. The others, which are skipped or refused, get their results at once."""
+    addresses = [address for task in job.tasks for address in (*task.inputs, task.partner)]
     labels = job.operation.labels
     addresses += [job.operation.reading.mask, labels.address if labels else None, *job.protected]
     # Links are followed only once an output is found to exist, since only that could be an input.
     protected = cache(lambda: InputFiles(files_behind(addresses)))
-    for task in tasks if skip_existing else ():
-        if not task.targets:
-            raise InputError("--skip-existing needs -o or --out-dir")
-        for path, format, *_ in task.targets:
-            if format not in CONTAINERS or is_stream(path):
-                raise InputError(
-                    f"--skip-existing cannot be used here: {format} output cannot record "
-                    "the input and the settings that it was made from",
-                    where=path,
-                    hint="write .h5 or .npz files",
-                )
+    if job.skip_existing:
+        for task in job.tasks:
+            _require_outputs_with_records(task)
     to_do = []
-    for task in tasks:
+    for task in job.tasks:
         try:
             if task.fault:
                 raise task.fault
-            decision = _unless_done(task, job.operation) if skip_existing else task
-            for path, *_ in decision.targets if isinstance(decision, Task) else ():
-                at_risk = path == "-" or os.path.exists(path)
-                check_target(path, force=task.force, inputs=protected() if at_risk else ())
+            decision = _unless_done(task, job.operation) if job.skip_existing else task
+            if isinstance(decision, Task):
+                for target in decision.targets:
+                    at_risk = target.path == "-" or os.path.exists(target.path)
+                    inputs = protected() if at_risk else ()
+                    check_target(target.path, force=task.force, inputs=inputs)
         except PrecondError as error:
             decision = TaskResult(task, error)
         if isinstance(decision, Task):
@@ -100,17 +106,29 @@ def _triage(job: Job, emit: Emit) -> list[Task]:
     return to_do
 
 
+def _require_outputs_with_records(task: Task) -> None:
+    if not task.targets:
+        raise InputError("--skip-existing needs -o or --out-dir")
+    for target in task.targets:
+        if target.format not in CONTAINERS or is_stream(target.path):
+            raise InputError(
+                f"--skip-existing cannot be used here: {target.format} output cannot record "
+                "the input and the settings that it was made from",
+                where=target.path,
+                hint="write .h5 or .npz files",
+            )
+
+
 def _unless_done(task: Task, operation: Operation[Any]) -> Task | TaskResult:
     existing = [target for target in task.targets if os.path.exists(target.path)]
-    for path, _, holds_primary, _ in existing:
+    for target in existing:
         sources = Sources(task.inputs, task.partner, operation.reading.mask)
-        if reason := why_stale(
-            path, operation.primary * holds_primary, sources, operation.record()
-        ):
+        needed_field = operation.primary if target.holds_primary else ""
+        if reason := why_stale(target.path, needed_field, sources, operation.record()):
             if task.force:
                 return task
             hint = "add --force to redo the stale outputs, and only those"
-            raise InputError(f"the output is stale: {reason}", where=path, hint=hint)
+            raise InputError(f"the output is stale: {reason}", where=target.path, hint=hint)
     for target in existing:
         remove_litter(target.path)
     missing = tuple(target for target in task.targets if target not in existing)
