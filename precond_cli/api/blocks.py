@@ -39,7 +39,8 @@ class Block(NamedTuple):
         return self.plan.stack(self.plan.backend, values.shape, slices_of(values), **facts)
 
 
-Work = Callable[[Block], tuple[dict[str, Array], Notices]]
+Found = tuple[dict[str, Array], Notices]  # For a block: its arrays by name, and its notices.
+Work = Callable[[Block], Found]
 
 
 def fastest(backend: Backend, shape: tuple[int, ...]) -> Backend:
@@ -69,7 +70,7 @@ def in_blocks(
     sides = tuple([(R.shape[1], R.shape[2], R.itemsize) for R in stacks.values()])
     plan = _plan(backend, model, sides, count, free_threads())
 
-    def of_part(part: slice) -> tuple[dict[str, Array], Notices]:
+    def of_part(part: slice) -> Found:
         block, flags = Block(plan, part, []), None if real is None else real[part]
         for name, R in stacks.items():
             values = R[part]
@@ -111,13 +112,11 @@ def _plan(
     )
 
 
-def _joined(
-    plan: Plan, count: int, of_part: Callable[[slice], tuple[dict[str, Array], Notices]]
-) -> tuple[dict[str, Array], Notices]:
+def _joined(plan: Plan, count: int, of_part: Callable[[slice], Found]) -> Found:
     backend, length = plan.backend, plan.per_block
     parts = [slice(at, min(at + length, count)) for at in range(0, count, length)]
 
-    def in_any_thread(part: slice) -> tuple[dict[str, Array], Notices]:
+    def in_any_thread(part: slice) -> Found:
         with backend.active():
             return of_part(part)
 

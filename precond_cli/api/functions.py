@@ -14,13 +14,14 @@ from precond_cli.api.blocks import (
     UPDATING,
     VERIFYING,
     Block,
+    Found,
     fastest,
     in_blocks,
 )
 from precond_cli.api.results import Preconditioned, Sweep, Update, Verification
 from precond_cli.backends.base import Array
 from precond_cli.errors import InputError
-from precond_cli.fisher.diagnostics import Diagnostics, Notices, warnings_about
+from precond_cli.fisher.diagnostics import Diagnostics, warnings_about
 from precond_cli.fisher.method import Method, given_over_recorded, require_positive
 from precond_cli.fisher.panels import stream
 from precond_cli.fisher.solve import solve
@@ -50,7 +51,7 @@ def precondition(
     # On the host, each block writes its part of P in place.
     P = np.empty(values.shape, dtype) if backend.is_host else None
 
-    def work(block: Block) -> tuple[dict[str, Array], Notices]:
+    def work(block: Block) -> Found:
         [stack], fields = block.stacks, {}
         if P is None:
             fields["P"], found = solve(stack, method, dtype, may_recur=True)
@@ -126,7 +127,7 @@ def verify(
     stored = element_of(dtype)
     tolerance = Tolerance(method, rtol, stored.rounding, stored.step)
 
-    def work(block: Block) -> tuple[dict[str, Array], Notices]:
+    def work(block: Block) -> Found:
         claimed = None if P is None else block.stack_of(P[block.part])
         checks = judge(block.stacks[0], claimed, settings, tolerance, own_dtype=stored.dtype)
         return {"errors": checks.errors, "failed": checks.failed}, checks.warnings
@@ -180,7 +181,7 @@ def update(
         raise InputError(cause, hint="both need one row per sample, in the same order")
     dtype = np.result_type(result_dtype(X), result_dtype(G))
 
-    def work(block: Block) -> tuple[dict[str, Array], Notices]:
+    def work(block: Block) -> Found:
         of_X, of_G = block.stacks
         found, squares = finished_update(
             of_X, of_G, method, lr=float(lr), max_change=max_change, dtype=dtype, has_bias=bias
@@ -204,7 +205,7 @@ def sweep(R: Any, alphas: Sequence[float], *, mask: Any = None) -> Sweep:
     sweeping.check_alphas(alphas)
     backend, values = adopt(R, "R")
 
-    def work(block: Block) -> tuple[dict[str, Array], Notices]:
+    def work(block: Block) -> Found:
         [stack] = block.stacks
         effects, squares = sweeping.sweep(stack, alphas)
         return effects._asdict(), warnings_about(stack, squares, Method())

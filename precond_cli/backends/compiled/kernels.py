@@ -2,6 +2,8 @@
 
 A matrix is a pointer and the strides, in values, of its rows and of its stack. Those that the
 kernels write are padded to whole tiles, and R is never read past its edges. `work` is scratch.
+
+A tile is halved where its other columns are padding, or lie below a diagonal.
 """
 
 import math
@@ -12,14 +14,16 @@ from numba import njit
 from precond_cli.backends.compiled.catalogue import COLS, ROWS
 from precond_cli.backends.compiled.tile import (
     at,
-    combine,
     copy_line,
+    eliminate,
+    is_single,
     like,
     tile,
     transpose,
 )
 
 Pointer = Any
+HALF = COLS // 2
 helper: Any = njit(
     fastmath={"contract", "reassoc"},
     error_model="numpy",
@@ -56,11 +60,24 @@ def _pack_transposed(Z: Pointer, X: Pointer, x_row: int, rows: int, cols: int) -
 
 
 @helper
-def _mirror(M: Pointer, row: int, size: int) -> None:
-    """Fill in what lies below the tiles of the upper triangle."""
-    for i in range(COLS, size, ROWS):
-        for j in range(0, i - i % COLS, ROWS):
+def _packed_column(Z: Pointer, column: int, rows: int) -> Pointer:
+    within = column % COLS
+    return at(Z, (column - within) * rows + within)
+
+
+@helper
+def _mirror(M: Pointer, row: int, n: int) -> None:
+    """Fill in what lies below the upper triangle's blocks of ROWS × ROWS."""
+    for i in range(ROWS, n, ROWS):
+        for j in range(0, i, ROWS):
             transpose(at(M, i * row + j), row, at(M, j * row + i), row)
+
+
+@helper
+def _upper_tile(i: int, j: int, n: int) -> tuple[int, bool]:
+    """For rows from i, in the strip from column j: their first column, and whether to halve."""
+    first = max(i, j)
+    return first, first > j or n - j <= HALF
 
 
 def gram(
@@ -77,7 +94,6 @@ def gram(
     chunk: int,
     is_wide: int,
 ) -> None:
-    size = n + -n % COLS
     for b in range(count):
         k, r = at(K, b * k_next), at(R, b * r_next)
         for start in range(0, length, chunk):
@@ -86,28 +102,34 @@ def gram(
                 _pack_transposed(work, at(r, start), r_row, steps, n)
             else:
                 _pack(work, at(r, start * r_row), r_row, steps, n)
-            for j in range(0, size, COLS):
-                strip = at(work, j * steps)
-                for i in range(0, j + COLS, ROWS):
-                    A = at(work, (i - i % COLS) * steps + i % COLS)
-                    tile(at(k, i * k_row + j), k_row, A, 1, COLS, strip, COLS, steps, 1, start > 0)
-        _mirror(k, k_row, size)
+            for j in range(0, n, COLS):
+                for i in range(0, min(j + COLS, n), ROWS):
+                    first, is_half = _upper_tile(i, j, n)
+                    C = at(k, i * k_row + first)
+                    A, B = _packed_column(work, i, steps), _packed_column(work, first, steps)
+                    tile(C, k_row, A, 1, COLS, B, COLS, steps, 1, start > 0, is_half)
+        _mirror(k, k_row, n)
 
 
 @helper
-def _leaf(K: Pointer, W: Pointer, row: int) -> None:
-    """W = inv(cholesky(K)) for one block of COLS, by the row operations that make K triangular."""
-    for r in range(COLS):
-        for c in range(COLS):
-            W[r * row + c] = r == c
-    for r in range(COLS):
+def _leaf(K: Pointer, W: Pointer, row: int, n: int) -> None:
+    """W = inv(cholesky(K)) for a block of COLS, by the row operations that make K triangular.
+
+    Each column that they clear in K takes what they make of that column of the identity. Rows from
+    n on are padding.
+    """
+    for r in range(n):
         k, w = at(K, r * row), at(W, r * row)
         reciprocal = like(K, 1) / k[r]
-        for below in range(1, COLS - r):
-            factor = -k[r + below] * reciprocal
-            combine(at(k, below * row), factor, k, True)
-            combine(at(w, below * row), factor, w, True)
-        combine(w, math.sqrt(reciprocal), w, False)
+        for below in range(r + 1, n):
+            eliminate(at(K, below * row), -k[below] * reciprocal, k, r)
+        scale = math.sqrt(reciprocal)
+        for c in range(COLS):
+            w[c] = scale * k[c] if c < r else like(K, 0)
+        w[r] = scale
+    for r in range(n, COLS):
+        for c in range(COLS):
+            W[r * row + c] = 0
 
 
 def invert(
@@ -117,36 +139,72 @@ def invert(
 
     Sums run upwards, so that their largest terms come last and round only once.
     """
-    size = n + -n % COLS
     for b in range(count):
         k, w = at(K, b * next), at(W, b * next)
-        for i in range(size):
-            k[i * row + i] = k[i * row + i] + mu[b] if i < n else 1
-        for top in range(0, size, COLS):
-            for j in range(0, size, COLS):
-                for i in range(top, top + COLS, ROWS):
-                    # Left of the diagonal this makes W's band, and from it on U's.
-                    M, first = (w, j) if j < top else (k, 0)
-                    A, B = at(k, (top - 1) * row + i), at(M, (top - 1) * row + j)
-                    tile(at(M, i * row + j), row, A, 1, -row, B, -row, top - first, -1, j >= top)
+        for i in range(n):
+            k[i * row + i] += mu[b]
+        for top in range(0, n, COLS):
+            bottom = min(top + COLS, n)
+            _subtract_earlier_bands(k, w, row, top, n)
             leaf = at(w, top * row + top)
-            _leaf(at(k, top * row + top), leaf, row)
-            for j in range(0, size, COLS):
-                if j != top:
-                    band = at(w if j < top else k, top * row + j)
-                    for i in range(COLS - ROWS, -1, -ROWS):  # Upwards, since it is in place.
-                        A = at(leaf, i * row)
-                        tile(at(band, i * row), row, A, row, 1, band, row, i + ROWS, 1, False)
-            for i in range(top, top + COLS):
-                rest = at(w, i * row + top + COLS)
-                for j in range(size - top - COLS):
-                    rest[j] = 0
+            _leaf(at(k, top * row + top), leaf, row, bottom - top)
+            # The leaf solves for W's band, left of the diagonal, and for U's, right of it.
+            for j in range(0, n, COLS):
+                if j == top:
+                    continue
+                band = at(w if j < top else k, top * row + j)
+                for i in range((bottom - top - 1) // ROWS * ROWS, -1, -ROWS):  # Upwards: in place.
+                    C, A, steps = at(band, i * row), at(leaf, i * row), min(i + ROWS, bottom - top)
+                    tile(C, row, A, row, 1, band, row, steps, 1, False, n - j <= HALF)
+            for i in range(top, bottom):
+                right_of_leaf = at(w, i * row + bottom)
+                for j in range(n - bottom):
+                    right_of_leaf[j] = 0
         if wants_S:
-            for j in range(0, size, COLS):
-                for i in range(0, j + COLS, ROWS):
-                    A, B = at(w, (size - 1) * row + i), at(w, (size - 1) * row + j)
-                    tile(at(k, i * row + j), row, A, 1, -row, B, -row, size - j, 1, False)
-            _mirror(k, row, size)
+            last_row = at(w, (n - 1) * row)
+            for j in range(0, n, COLS):
+                for i in range(0, min(j + COLS, n), ROWS):
+                    first, is_half = _upper_tile(i, j, n)
+                    C, A, B = at(k, i * row + first), at(last_row, i), at(last_row, first)
+                    tile(C, row, A, 1, -row, B, -row, n - first, 1, False, is_half)
+            _mirror(k, row, n)
+
+
+@helper
+def _subtract_earlier_bands(K: Pointer, W: Pointer, row: int, top: int, n: int) -> None:
+    """From the band of COLS rows at `top`: of W left of the diagonal, and of K from it on."""
+    if top == 0:
+        return
+    row_above = (top - 1) * row
+    for j in range(0, n, COLS):
+        for i in range(top, min(top + COLS, n), ROWS):
+            if j < top:
+                M, first, is_half, steps = W, j, False, top - j
+            else:
+                first, is_half = _upper_tile(i, j, n)
+                M, steps = K, top
+            C, A, B = at(M, i * row + first), at(K, row_above + i), at(M, row_above + first)
+            tile(C, row, A, 1, -row, B, -row, steps, -1, j >= top, is_half)
+
+
+@helper
+def _product(
+    C: Pointer,
+    c_row: int,
+    A: Pointer,
+    a_row: int,
+    B: Pointer,
+    b_row: int,
+    steps: int,
+    past_diagonal: int,
+    is_half: bool,
+) -> None:
+    """A tile of Y. In float32 the terms past S's large diagonal are summed apart, to round less."""
+    cut = min(past_diagonal, steps) if is_single(C) else steps
+    tile(C, c_row, A, a_row, 1, B, b_row, cut, 1, False, is_half)
+    if cut < steps:
+        A, B = at(A, cut), at(B, cut * b_row)
+        tile(C, c_row, A, a_row, 1, B, b_row, steps - cut, 1, True, is_half)
 
 
 @helper
@@ -185,12 +243,11 @@ def apply_to_wide(
             _pack(work, at(r, start), r_row, N, cols)
             for i in range(0, N, ROWS):
                 for j in range(0, cols, COLS):
-                    C, A = at(y, i * y_row + start + j), at(s, i * s_row)
-                    # The terms past S's large diagonal are summed apart, and so round less.
-                    B, cut = at(work, j * N), min(i + ROWS, N)
-                    tile(C, y_row, A, s_row, 1, B, COLS, cut, 1, False)
-                    tile(C, y_row, at(A, cut), s_row, 1, at(B, cut * COLS), COLS, N - cut, 1, True)
-                for n in range(i, min(i + ROWS, N) if apart else i):
+                    C, A, B = at(y, i * y_row + start + j), at(s, i * s_row), at(work, j * N)
+                    _product(C, y_row, A, s_row, B, COLS, N, i + ROWS, cols - j <= HALF)
+                if not apart:
+                    continue
+                for n in range(i, min(i + ROWS, N)):
                     r_n, y_n = at(r, n * r_row + start), at(y, n * y_row + start)
                     _add_sums(at(sums, b * N + n), apart, r_n, y_n, cols, start > 0)
 
@@ -225,12 +282,10 @@ def apply_to_tall(
             for j in range(0, D, COLS):
                 for i in range(0, rows, ROWS):
                     C, A = at(y, (start + i) * y_row + j), at(work, i * s_row)
-                    B, cut = at(s, j), min(j + COLS, D)
-                    tile(C, y_row, A, s_row, 1, B, s_row, cut, 1, False)
-                    tile(
-                        C, y_row, at(A, cut), s_row, 1, at(B, cut * s_row), s_row, D - cut, 1, True
-                    )
-            for n in range(rows if apart else 0):
+                    _product(C, y_row, A, s_row, at(s, j), s_row, D, j + COLS, D - j <= HALF)
+            if not apart:
+                continue
+            for n in range(rows):
                 r_n, y_n = at(work, n * s_row), at(y, (start + n) * y_row)
                 _add_sums(at(sums, b * N + start + n), apart, r_n, y_n, D, False)
 
@@ -282,6 +337,6 @@ def transposed_product(
             for j in range(0, b_cols, COLS):
                 strip = at(packed_B, j * steps)
                 for i in range(0, a_cols, ROWS):
-                    left = at(work, (i - i % COLS) * steps + i % COLS)
-                    target = at(c, i * c_row + j)
-                    tile(target, c_row, left, 1, COLS, strip, COLS, steps, 1, start > 0)
+                    target, left = at(c, i * c_row + j), _packed_column(work, i, steps)
+                    is_half = b_cols - j <= HALF
+                    tile(target, c_row, left, 1, COLS, strip, COLS, steps, 1, start > 0, is_half)

@@ -5,8 +5,7 @@ processor, so the kernels are the same for all.
 """
 
 from collections.abc import Callable
-from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -20,9 +19,23 @@ _INDEX, _FUSED = types.intp, ("contract",)
 Typed = tuple[Any, Callable[..., Any]]  # A signature, and the function that emits its code.
 
 
-def _in_registers(bits: int) -> tuple[int, int]:
-    """AVX-512 has room for the whole tile. AVX2 holds eight vectors of sums, and NEON sixteen."""
-    return (ROWS, COLS) if "+avx512f" in processor().features else (4, 512 // bits)
+class _Part(NamedTuple):
+    """Of a tile: as much as has its sums in registers at once."""
+
+    top: int
+    rows: int
+    left: int
+    cols: int
+
+
+def _parts(width: int, bits: int) -> list[_Part]:
+    """Lower rows come first. AVX-512 has room for a whole tile, and AVX2 for 12 vectors of sums."""
+    cols = 512 // bits  # Two vectors of AVX2.
+    if "+avx512f" in processor().features or width < cols:
+        return [_Part(0, ROWS, 0, width)]
+    if width == cols:
+        return [_Part(4, 4, 0, width), _Part(0, 4, 0, width)]
+    return [_Part(6, 2, 0, width), _Part(0, 6, 0, cols), _Part(0, 6, cols, cols)]
 
 
 class _Vectors:
@@ -75,6 +88,16 @@ def like(typing: Any, pointer: Any, value: Any) -> Typed:
 
 
 @intrinsic
+def is_single(typing: Any, pointer: Any) -> Typed:
+    """Whether it points to float32."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.get_constant(types.boolean, pointer.dtype == types.float32)
+
+    return types.boolean(pointer), build
+
+
+@intrinsic
 def call(typing: Any, address: Any, arguments: Any) -> Typed:
     """Run the kernel at this address on a tuple of pointers and integers."""
 
@@ -107,33 +130,44 @@ def tile(
     steps: Any,
     sign: Any,
     keep: Any,
+    is_half: Any,
 ) -> Typed:
     """C[r, c] = keep · C[r, c] + sign · Σ_k A[r · a_row + k · a_step] · B[k · b_step + c].
 
-    Lower rows are stored first, so C may be a part of B if A is lower triangular.
+    With `is_half`, only for the first COLS/2 columns. Lower rows are stored first, so C may be a
+    part of B if A is lower triangular.
     """
-    rows, cols = _in_registers(C.dtype.bitwidth)
+    bits = C.dtype.bitwidth
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        C, c_row, A, a_row, a_step, B, b_step, steps, sign, keep = values
-        vectors, zero = _Vectors(builder, cols), ir.VectorType(sign.type, cols)([0.0] * cols)
-        for top, left in product(range(ROWS - rows, -1, -rows), range(0, COLS, cols)):
-            sums = [cgutils.alloca_once_value(builder, zero) for _ in range(rows)]
-            with cgutils.for_range(builder, steps) as loop:
-                b = vectors.load(
-                    builder.gep(B, [builder.mul(loop.index, b_step)]), steps.type(left)
-                )
-                column = builder.gep(A, [builder.mul(loop.index, a_step)])
-                for r, total in enumerate(sums, top):
-                    a = builder.load(builder.gep(column, [_offset(builder, r, a_row)]))
-                    builder.store(vectors.multiply_add(a, b, builder.load(total)), total)
-            for r, total in enumerate(sums, top):
-                place = _offset(builder, r, c_row, left)
-                old = builder.select(keep, vectors.load(C, place), zero)
-                vectors.store(vectors.multiply_add(sign, builder.load(total), old), C, place)
+        *operands, is_half = values
+        with builder.if_else(is_half) as (half, whole):
+            for branch, width in (half, COLS // 2), (whole, COLS):
+                with branch:
+                    for part in _parts(width, bits):
+                        _build_part(builder, part, operands)
 
-    n = _INDEX
-    return types.void(C, n, A, n, n, B, n, n, C.dtype, types.boolean), build
+    n, flag = _INDEX, types.boolean
+    return types.void(C, n, A, n, n, B, n, n, C.dtype, flag, flag), build
+
+
+def _build_part(builder: Any, part: _Part, operands: list[Any]) -> None:
+    C, c_row, A, a_row, a_step, B, b_step, steps, sign, keep = operands
+    vectors = _Vectors(builder, part.cols)
+    zero = ir.VectorType(sign.type, part.cols)([0.0] * part.cols)
+    rows = range(part.top, part.top + part.rows)
+    sums = {r: cgutils.alloca_once_value(builder, zero) for r in rows}
+    with cgutils.for_range(builder, steps) as loop:
+        row_of_B = builder.gep(B, [builder.mul(loop.index, b_step)])
+        column_of_A = builder.gep(A, [builder.mul(loop.index, a_step)])
+        b = vectors.load(row_of_B, steps.type(part.left))
+        for r, total in sums.items():
+            a = builder.load(builder.gep(column_of_A, [_offset(builder, r, a_row)]))
+            builder.store(vectors.multiply_add(a, b, builder.load(total)), total)
+    for r, total in sums.items():
+        place = _offset(builder, r, c_row, part.left)
+        old = builder.select(keep, vectors.load(C, place), zero)
+        vectors.store(vectors.multiply_add(sign, builder.load(total), old), C, place)
 
 
 def _converted(builder: Any, vector: Any, pointer: Any) -> Any:
@@ -177,13 +211,18 @@ def transpose(typing: Any, target: Any, target_row: Any, source: Any, source_row
 
 
 @intrinsic
-def combine(typing: Any, target: Any, factor: Any, source: Any, keep: Any) -> Typed:
-    """target = keep · target + factor · source, over COLS values."""
+def eliminate(typing: Any, target: Any, factor: Any, source: Any, column: Any) -> Typed:
+    """target += factor · source, over COLS values, but the value in `column` becomes `factor`."""
+    lane = ir.IntType(target.dtype.bitwidth)
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        (target, factor, source, keep), vectors = values, _Vectors(builder, COLS)
-        start, zero = ir.IntType(64)(0), ir.VectorType(factor.type, COLS)([0.0] * COLS)
-        old = builder.select(keep, vectors.load(target, start), zero)
-        vectors.store(vectors.multiply_add(factor, vectors.load(source, start), old), target, start)
+        target, factor, source, column = values
+        vectors, start = _Vectors(builder, COLS), ir.IntType(64)(0)
+        total = vectors.multiply_add(
+            factor, vectors.load(source, start), vectors.load(target, start)
+        )
+        columns = ir.VectorType(lane, COLS)(list(range(COLS)))
+        is_column = builder.icmp_signed("==", columns, vectors.spread(builder.trunc(column, lane)))
+        vectors.store(builder.select(is_column, vectors.spread(factor), total), target, start)
 
-    return types.void(target, target.dtype, source, types.boolean), build
+    return types.void(target, target.dtype, source, _INDEX), build
