@@ -16,6 +16,7 @@ SECTIONS = {
     "scaling": ("ill_conditioned", "many_arrays"),
     "hessian": ("hessian",),
     "training": ("training",),
+    "training_steps": ("optimizer_steps",),
     "dumps": ("dumps",),
 }
 GPU_SECTIONS = {"files": ("gpu_files", "auto"), "gpu": ("gpu_arrays", "gpu_quick", "gpu_opening")}

@@ -1,181 +1,169 @@
-"""PreconditionedSGD against Adam and SGD with momentum, to a fixed loss, on one core."""
+"""Both optimisers against AdamW and Muon, by the held-out loss after a fixed number of steps.
 
-import itertools
+The losses do not depend on the clock, so they are found first, and the steps are timed afterwards.
+BENCH_CACHE names a file that keeps the losses between runs, and BENCH_PLOT a picture to draw.
+"""
+
+import json
 import math
 import os
-import time
-from collections.abc import Callable
-from pydoc_data.topics import topics
-from statistics import mean, median
+import warnings
+from functools import partial
+from pathlib import Path
+from statistics import mean
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from sklearn.datasets import load_digits
-from threadpoolctl import threadpool_limits
-from torch import nn
 
-from precond_cli.torch import PreconditionedSGD
+from precond_cli import InputError, PrecondWarning
 from tests.benchmarks.harness import Table
+from tests.benchmarks.training_steps import OPTIMISERS, seconds_per_step
+from tests.benchmarks.training_tasks import TASKS, loss_of, schedule, take_step
 
-# Each with the power of two at the middle of its grid of rates.
-OPTIMISERS = {
-    "PreconditionedSGD": (PreconditionedSGD, 0),
-    "Adam": (lambda model, lr: torch.optim.Adam(model.parameters(), lr), -7),
-    "SGD with momentum": (lambda model, lr: torch.optim.SGD(model.parameters(), lr, 0.9), -3),
-}
-RATES_PER_DOUBLING = 3
-JUDGED_ROWS = 4096
-
-
-class Task(NamedTuple):
-    data: Callable
-    model: Callable
-    batch: int
-    goal: float
-    most_steps: int
-    judged_every: int
-    seeds: int
+FIRST_RATES = {"NaturalGradient": 0.032, "PreconditionedSGD": 4, "Muon": 0.016, "AdamW": 0.016}
+TUNING_SEED = 0
+FRESH_SEEDS = 1, 2
+ADAMW_LENGTHS = 1, 1.5, 2, 2.5, 3  # As multiples of the task's steps, until it beats all others.
+JUDGED_AT_ONCE = 256
+TIMED_TURNS = 15
 
 
-class Run(NamedTuple):
-    steps: float  # Infinite if the goal was not reached.
-    seconds: float
-    accuracy: float
-    curve: list
+class Result(NamedTuple):
+    optimiser: str
+    steps: int
+    lr: float
+    losses: list  # For each fresh seed.
+
+    @property
+    def loss(self):
+        return mean(self.losses)
 
 
-def digits():
-    x, y = map(torch.tensor, load_digits(return_X_y=True))
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
-    return x[order].float() / 16, y[order], 1408
-
-
-def characters(context=16):
-    """The next character of Python's language reference, which comes with every Python."""
-    text = " ".join("".join(dict.fromkeys(topics[key] for key in sorted(topics))).split())
-    codes = torch.tensor(list(text.encode("ascii", "ignore"))) - 32
-    windows = codes.unfold(0, context + 1, 1)
-    return windows[:, :-1], windows[:, -1], len(windows) * 9 // 10
-
-
-def dense(*sizes):
-    layers = [(nn.Linear(a, b), nn.ReLU()) for a, b in itertools.pairwise(sizes)]
-    return nn.Sequential(*itertools.chain(*layers))[:-1]
-
-
-def convolutional():
-    first, second = nn.Conv2d(1, 16, 3), nn.Conv2d(16, 32, 3)
-    layers = nn.Unflatten(1, (1, 8, 8)), first, nn.ReLU(), second, nn.ReLU(), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(512, 10))
-
-
-def of_characters():
-    return nn.Sequential(nn.Embedding(95, 24), nn.Flatten(), dense(384, 256, 256, 95))
-
-
-TASKS = {
-    "digits": Task(digits, lambda: dense(64, 128, 128, 10), 128, 0.01, 400, 1, 9),
-    "digits, convolutional": Task(digits, convolutional, 128, 0.01, 400, 2, 5),
-    "characters": Task(characters, of_characters, 256, 1.5, 2000, 20, 3),
-}
-
-
-def train(task, data, optimiser, lr, seed, most_steps):
-    """The clock covers the steps, and not the judging of the loss."""
-    (x, y, rows), loss_of = data, nn.functional.cross_entropy
+def held_out_loss(task, optimiser, steps, lr, seed):
+    """Infinite if the run diverges."""
     torch.manual_seed(seed)
-    model, seconds, curve = task.model(), 0.0, []
-    optimizer, judged = optimiser(model, lr), slice(0, rows, max(1, rows // JUDGED_ROWS))
-    epochs = (
-        torch.randperm(rows).split(task.batch)[: rows // task.batch] for _ in itertools.count()
-    )
-    for step, batch in zip(
-        range(1, most_steps + 1), itertools.chain.from_iterable(epochs), strict=False
-    ):
-        inputs, targets, start = x[batch], y[batch], time.perf_counter()
-        optimizer.zero_grad()
-        (loss := loss_of(model(inputs), targets)).backward()
-        if not loss.item() < 100:
+    model, generator = task.model(), torch.Generator().manual_seed(seed)
+    optimizers = OPTIMISERS[optimiser](model, lr)
+    for step in range(steps):
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = lr * schedule(step, steps)
+        try:
+            take_step(model, optimizers, task.sample(task.batch, generator, False))
+        except InputError as error:
+            if "NaN" not in error.cause:
+                raise
+            return math.inf
+    inputs, targets = task.sample(task.held_out, torch.Generator().manual_seed(0), True)
+    parts = zip(inputs.split(JUDGED_AT_ONCE), targets.split(JUDGED_AT_ONCE), strict=True)
+    with torch.no_grad():
+        loss = mean(loss_of(model, *part).item() for part in parts)
+    return loss if math.isfinite(loss) else math.inf
+
+
+class Losses:
+    """Each run is made once."""
+
+    def __init__(self, path):
+        self._path = path
+        self._known = json.loads(path.read_text()) if path.exists() else {}
+
+    def of(self, title, optimiser, steps, lr, seed):
+        key = f"{title}, {optimiser}, {steps} steps, lr {lr:g}, seed {seed}"
+        if key not in self._known:
+            self._known[key] = held_out_loss(TASKS[title], optimiser, steps, lr, seed)
+            self._path.write_text(json.dumps(self._known, indent=0))
+        return self._known[key]
+
+    def at_best_rate(self, title, optimiser, steps, lr):
+        """From `lr`, it halves or doubles the rate until both neighbours are worse."""
+        loss_at = partial(self.of, title, optimiser, steps)
+        while True:
+            best = min((lr / 2, lr, lr * 2), key=partial(loss_at, seed=TUNING_SEED))
+            if best == lr:
+                return Result(optimiser, steps, lr, [loss_at(lr, seed) for seed in FRESH_SEEDS])
+            lr = best
+
+
+def results_of(title, losses):
+    """The others at the task's steps, and AdamW at more and more."""
+    task = TASKS[title]
+    rates = {name: lr * task.rate_factor for name, lr in FIRST_RATES.items()}
+    lr = rates.pop("AdamW")
+    others = [losses.at_best_rate(title, name, task.steps, rates[name]) for name in rates]
+    adamw = []
+    for length in ADAMW_LENGTHS:
+        adamw.append(losses.at_best_rate(title, "AdamW", round(length * task.steps), lr))
+        lr = adamw[-1].lr
+        if adamw[-1].loss < min(other.loss for other in others):
             break
-        optimizer.step()
-        seconds += time.perf_counter() - start
-        if step % task.judged_every == 0:
-            with torch.no_grad():
-                curve.append((step, seconds, loss_of(model(x[judged]), y[judged]).item()))
-                if curve[-1][2] < task.goal:
-                    accuracy = (model(x[rows:]).argmax(1) == y[rows:]).float().mean().item()
-                    return Run(step, seconds, accuracy, curve)
-    return Run(math.inf, math.inf, math.nan, curve)
+    return others, adamw
 
 
-def best_rate(task, data, optimiser, middle):
-    """The fewest mean steps, with two worse rates tried on each side."""
-    steps = {}
+def steps_to_match(loss, adamw):
+    """AdamW's, interpolated on a logarithmic scale. None outside of the lengths that were run."""
+    if not adamw[-1].loss <= loss <= adamw[0].loss:
+        return None
+    rising = adamw[::-1]
+    logarithms = [math.log(run.steps) for run in rising]
+    return math.exp(np.interp(loss, [run.loss for run in rising], logarithms))
 
-    def tried(k):
-        most = int(min([task.most_steps, *(2 * each for each in steps.values())]))
-        runs = (
-            train(task, data, optimiser, rate(k), seed, most).steps
-            for seed in range(100, 100 + task.seeds)
-        )
-        reached = list(itertools.takewhile(math.isfinite, runs))
-        return mean(reached) if len(reached) == task.seeds else math.inf
 
-    def rate(k):
-        return 2 ** (middle + k / RATES_PER_DOUBLING)
-
-    for k in range(-RATES_PER_DOUBLING, RATES_PER_DOUBLING + 1, RATES_PER_DOUBLING):
-        steps[k] = tried(k)
-    while True:
-        best = min(steps, key=steps.get)
-        if not (wanted := [k for k in range(best - 2, best + 3) if k not in steps]):
-            return rate(best)
-        steps[wanted[0]] = tried(wanted[0])
+def comparison(result, adamw, seconds):
+    """The steps that AdamW needs for the same loss, and how many times as long they take."""
+    needed, bound = steps_to_match(result.loss, adamw), ""
+    if needed is None and result.loss > adamw[0].loss:
+        needed, bound = adamw[0].steps, "under "
+    elif needed is None:
+        needed, bound = adamw[-1].steps, "over "
+    by_steps = needed / result.steps
+    by_clock = by_steps * seconds["AdamW"] / seconds[result.optimiser]
+    return f"{bound}{by_steps:.2f}×", f"{bound}{by_clock:.2f}×"
 
 
 def training(folder):
     torch.set_num_threads(1)
-    threadpool_limits(1)
-    headers = "optimiser", "lr", "steps", "ms a step", "s", "Adam's s / s", "held-out accuracy, %"
-    table, curves = Table("Training to a loss, on one core", "task", *headers, "reached"), {}
+    warnings.simplefilter("ignore", PrecondWarning)  # That embeddings get plain SGD.
+    losses = Losses(Path(os.environ.get("BENCH_CACHE", folder / "losses.json")))
+    table = Table(
+        "Training, on one core",
+        *("task", "optimiser", "steps", "lr", "held-out loss", "ms a step"),
+        *("lead over AdamW in steps", "by the clock"),
+    )
+    races = {}
     for title, task in TASKS.items():
-        data = task.data()
-        rates = {name: best_rate(task, data, *each) for name, each in OPTIMISERS.items()}
-        runs = {name: [] for name in rates}
-        for seed, (name, lr) in itertools.product(range(2 * task.seeds + 1), rates.items()):
-            runs[name].append(train(task, data, OPTIMISERS[name][0], lr, seed, task.most_steps))
-        seconds = {name: median(run.seconds for run in runs[name]) for name in rates}
-        for name, lr in rates.items():
-            reached = [run for run in runs[name] if run.steps < math.inf] or runs[name]
-            table.row(
-                title,
-                name,
-                lr,
-                median(run.steps for run in runs[name]),
-                1000 * median(run.seconds / run.steps for run in reached),
-                seconds[name],
-                seconds["Adam"] / seconds[name],
-                100 * mean(run.accuracy for run in reached),
-                f"{sum(run.steps < math.inf for run in runs[name])} of {len(runs[name])}",
-            )
-            middle = sorted(runs[name], key=lambda run: run.seconds)[task.seeds]
-            curves.setdefault(title, {})[name] = middle.curve
-    if path := os.environ.get("BENCH_PLOT"):
-        draw(curves, path)
+        others, adamw = results_of(title, losses)
+        batch = task.sample(task.batch, torch.Generator().manual_seed(0), False)
+        seconds = seconds_per_step(task.model, batch, OPTIMISERS, turns=TIMED_TURNS)
+        for result in others + adamw:
+            half_range = (max(result.losses) - min(result.losses)) / 2
+            leads = ("", "") if result in adamw else comparison(result, adamw, seconds)
+            loss = f"{result.loss:.3f} ± {half_range:.3f}"
+            milliseconds = 1000 * seconds[result.optimiser]
+            table.row(title, result.optimiser, result.steps, result.lr, loss, milliseconds, *leads)
+        races[title] = others + adamw, seconds
+    if "BENCH_PLOT" in os.environ:
+        draw(races, os.environ["BENCH_PLOT"])
 
 
-def draw(curves, path):
+def draw(races, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 5.6), dpi=110, layout="constrained")
-    for column, (title, of_task) in zip(
-        figure.subplots(2, len(curves)).T, curves.items(), strict=True
+    figure = Figure(figsize=(12, 5.2), dpi=110, layout="constrained")
+    columns = figure.subplots(2, len(races), sharey="col").T
+    for (by_steps, by_clock), (title, (results, seconds)) in zip(
+        columns, races.items(), strict=True
     ):
-        for at, (axes, unit) in enumerate(zip(column, ("steps", "seconds"), strict=True)):
-            for name, curve in of_task.items():
-                axes.plot([point[at] for point in curve], [point[2] for point in curve], label=name)
-            axes.axhline(TASKS[title].goal, color="gray", linestyle=":")
-            scale = "log" if TASKS[title].goal < 1 else "linear"
-            axes.set(xlabel=unit, ylabel="loss", yscale=scale, title=title * (at == 0))
-    figure.axes[0].legend(frameon=False)
+        for name, marker in zip(OPTIMISERS, "osD.", strict=True):
+            own = [result for result in results if result.optimiser == name]
+            losses = [result.loss for result in own]
+            steps = np.array([result.steps for result in own])
+            by_steps.plot(steps, losses, marker=marker, label=name)
+            by_clock.plot(steps * seconds[name], losses, marker=marker)
+        by_steps.set(title=title, xlabel="steps of the run", xlim=(0, None))
+        by_clock.set(xlabel="seconds of the run", xlim=(0, None))
+    for axes in columns[0]:
+        axes.set_ylabel("held-out loss at its end")
+    legend = columns[0][0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=len(OPTIMISERS), frameon=False)
     figure.savefig(path)
