@@ -1,12 +1,13 @@
 """The `precond` command, and its table of subcommands."""
 
 import os
+from copy import copy
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 import typer.main
-from typer.core import TyperArgument, TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand
 
 import precond_cli
 from precond_cli.cli.groups import with_groups_unpacked
@@ -31,29 +32,20 @@ def _root(
     """Kaldi's leave-one-out Fisher preconditioner, and the critical points of toy losses."""
 
 
-def _hide_types(command: Any, context: Any) -> None:
-    """Typer would show Python's types, such as <bool>, wherever no word stands for the value."""
-    for each in command.get_params(context):
-        if isinstance(each, TyperArgument) or each.metavar is None:
-            each.display_type_rich = lambda ctx: None
-
-
 class _Command(TyperCommand):
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        _hide_types(self, ctx)
-        super().format_help(ctx, formatter)
-
-
-class _Group(TyperGroup):
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        _hide_types(self, ctx)
+        """Typer would show an argument's type, <str>, beside its name."""
+        for each in self.get_params(ctx):
+            if isinstance(each, TyperArgument):
+                nameless: Any = copy(each.type)
+                nameless.get_metavar = lambda param, ctx: ""
+                each.type = nameless
         super().format_help(ctx, formatter)
 
 
 def build(names: tuple[str, ...] = COMMANDS) -> Any:
     """The command-line parser, with these subcommands."""
     app = typer.Typer(
-        cls=_Group,
         add_completion=names == COMMANDS,
         context_settings={"help_option_names": ["-h", "--help"]},
         epilog="Example: precond precondition R.npy -o result.h5",

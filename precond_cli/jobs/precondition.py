@@ -75,6 +75,10 @@ class Precondition(Operation[Summary]):
     def working_method(self) -> Method:
         return replace(self.method, eigs=True) if self.shows_spectrum else self.method
 
+    @property
+    def can_gather(self) -> bool:
+        return not self.keeps_betas  # `worst_betas` is not by minibatch.
+
     def cost(self, subject: Subject) -> CostModel:
         decomposes, is_single = self.working_method.decomposes, self.working_method.tries_single
         return CostModel(16, grams=4, columns=12, decomposes=decomposes, is_single=is_single)
