@@ -15,7 +15,7 @@ from precond_cli.errors import ExitCode, PrecondError, error_context
 
 def _on_signal(number: int, _: FrameType | None) -> None:
     report.restore_cursor()
-    process.leave(128 + number)
+    process.leave_soon(128 + number)
 
 
 def _run() -> int:

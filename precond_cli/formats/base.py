@@ -53,6 +53,8 @@ class StoredArray(ABC):
     settings = NO_SETTINGS  # What a result file records.
     may_lack_values = False  # If so they read as NaN, and `require_present` must see what is used.
     is_in_sequence = False  # Of records, which may have no end.
+    may_be_one_row = False  # For a vector, if its format writes a matrix of one row the same way.
+    left_out = ""  # The parts of a table that are not values, as in "1 index column, 2 comments".
     read_text: Callable[[], Any] | None = None  # For a column of a table: its cells as typed.
     fault: PrecondError | None = None  # Why it cannot be read, though its shape and type are known.
 
@@ -146,9 +148,10 @@ class Contents(NamedTuple):
     settings: Mapping[str, Scalar] = NO_SETTINGS
     find: Callable[[str], Entry | None] = lambda name: None  # A shortcut past `entries`.
     may_link: bool = False  # To other files.
-    columns: Sequence[Entry] = ()  # Of a table with a header.
+    columns: Callable[[], Sequence[Entry]] = lambda: ()  # Of a table with a header.
     is_sequence: bool = False  # Of records, as against a container of named arrays.
-    is_stream: bool = False  # Then an entry can be loaded only until the next is asked for.
+    # A sequence's `entries` can be gone through once. Outside a pipe, this looks ahead.
+    names: Callable[[], Iterable[str | None]] = lambda: ()
 
 
 class ArraySink(ABC):

@@ -1,9 +1,10 @@
 """From an address, FILE or FILE:NAME or `-`, to the arrays that it stands for."""
 
+import glob
 import math
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from precond_cli.errors import InputError, Notify, PrecondError, error_context
 from precond_cli.formats.addresses import parse_address, refuse_command
 from precond_cli.formats.base import UNNAMED, Scalar, StoredArray
+from precond_cli.formats.patterns import Pattern
 from precond_cli.formats.registry import contents_of, open_unpacked
 from precond_cli.formats.selection import Selection, Wanted, listed
 from precond_cli.formats.storage.arrays import RawArray, element_in_memory
@@ -23,7 +25,7 @@ def select(text: str, cleanup: ExitStack, wanted: Wanted) -> Selection:
     address = parse_address(text)
     with error_context(address.path):
         refuse_command(address.path)
-        source = open_unpacked(address.path, cleanup)
+        source = open_unpacked(address.path, cleanup, wanted.memory)
         contents = contents_of(source, cleanup, is_script="scp" in address.words)
     return Selection(address, contents, wanted)
 
@@ -39,6 +41,21 @@ def files_behind(addresses: Iterable[str | None]) -> Iterator[str]:
             for entry in selection.chosen() if selection.contents.may_link else ():
                 with suppress(PrecondError):
                     yield from entry.load().files
+
+
+def exclusions_for(excluded: Sequence[str], other_inputs: Sequence[str]) -> list[str]:
+    """What is a name in one input of a pair is no glob in the other, which may well lack it."""
+    patterns = [Pattern(text) for text in excluded]
+    if not any(pattern.may_be_glob for pattern in patterns):
+        return list(excluded)
+    for address in other_inputs:
+        if not os.path.isfile(parse_address(address).path):
+            continue
+        with suppress(PrecondError, OSError), ExitStack() as cleanup:  # Reading it will say why.
+            for name in select(address, cleanup, Wanted()).names():
+                for pattern in patterns:
+                    pattern.meet(name)
+    return [each.text if each.may_be_glob else glob.escape(each.text) for each in patterns]
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Labels for rows: lines of text, or an array of strings or numbers."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,17 +12,25 @@ from precond_cli.formats.base import UNNAMED, StoredArray, UnusableArray
 from precond_cli.formats.registry import contents_of, is_text, open_unpacked
 from precond_cli.formats.result_file import name_text
 from precond_cli.formats.selection import Selection, Wanted, listed
+from precond_cli.formats.storage.text import remaining_text, strings_of
 
 Label = str | int | float
 
 
-def read_labels(text: str) -> tuple[NDArray[Any], str | None]:
-    """With the name of their array."""
+class StoredLabels(NamedTuple):
+    values: NDArray[Any]
+    name: str | None  # Of their array.
+    empty_last_lines: int = 0  # Each may be an empty label, or no label.
+
+
+def read_labels(text: str) -> StoredLabels:
     address = parse_address(text)
     with error_context(address.path), ExitStack() as cleanup:
         source = open_unpacked(address.path, cleanup)
         if address.pattern is None and is_text(source):
-            return np.array(source.read_text().rstrip("\n").split("\n"), object), None
+            lines = strings_of(piece.split("\n") for piece in remaining_text(source).pieces())
+            filled = np.trim_zeros(lines != "", "b")
+            return StoredLabels(lines, None, empty_last_lines=len(lines) - len(filled))
         selection = Selection(address, contents_of(source, cleanup), Wanted(min_dims=0))
         judged = selection.judged()
         if (first := next(judged, None)) is None:
@@ -33,7 +41,7 @@ def read_labels(text: str) -> tuple[NDArray[Any], str | None]:
                 f"one array of labels is needed, and there are several: {listed([name, *others])}",
                 hint=f"choose one, as in {address.path}:{name or UNNAMED}",
             )
-        return values, name
+        return StoredLabels(values, name)
 
 
 def _values(found: StoredArray | Exception) -> NDArray[Any]:

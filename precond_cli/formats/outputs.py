@@ -1,6 +1,7 @@
 """From a path and a format to an output that is published whole."""
 
 import os
+import string
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple
@@ -34,7 +35,8 @@ def targets_of(text: str, requested: str | None) -> list[Target]:
         return [Target(text, output_format(text, requested))]
     address = Address(text.removeprefix(specifier), specifier=specifier)
     kinds = [word for word in address.words if word in ("ark", "scp")]
-    format = "ark,t" if "t" in address.words else "ark"
+    modes = [word for word in address.words if word in ("t", "b")]
+    format = "ark,t" if modes[-1:] == ["t"] else "ark"  # As in Kaldi, the last one counts.
     paths = address.path.split(",", 1) if "scp" in kinds else [address.path]
     if kinds not in (["ark"], ["ark", "scp"]) or len(paths) != len(kinds) or not all(paths):
         raise InputError(
@@ -47,9 +49,19 @@ def targets_of(text: str, requested: str | None) -> list[Target]:
         if path.endswith(".gz"):
             raise InputError("outputs are not compressed", where=path, hint="use -o ark:- | gzip")
     archive, *script = paths
-    if script and is_stream(archive):
-        raise InputError("a script file cannot point into a stream", where=text)
+    if script:
+        _check_named_in_script(archive, text)
     return [Target(archive, format), *(Target(each, format, archive=archive) for each in script)]
+
+
+def _check_named_in_script(archive: str, specifier: str) -> None:
+    if is_stream(archive):
+        raise InputError("a script file cannot point into a stream", where=specifier)
+    if "\n" in archive or "\r" in archive or archive[0] in string.whitespace:
+        raise InputError(
+            f"a script file cannot point into {archive!r}",
+            hint="choose a name without a line break, and without a space at its start",
+        )
 
 
 def output_format(path: str, requested: str | None) -> str:
@@ -79,12 +91,14 @@ def open_output(target: Target, drafts: Drafts) -> Iterator[Output]:
         return
     stream = _open_stream(path)
     drafts.cleanup.callback(stream.raw.close)
-    if target.format not in CONTAINERS:
+    if target.format not in CONTAINERS and not target.archive:
         yield from _drive(path, _writer(target, stream, None))
         return
     file = drafts.cleanup.enter_context(closing(scratch_file()))
     yield from _drive(path, _writer(target, file, None))
-    drafts.last_steps.append(lambda: copy(file, 0, file.size, stream))
+    # Whoever reads a line of a script file will open the archive at once.
+    steps = drafts.after_renaming if target.archive else drafts.before_renaming
+    steps.append(lambda: copy(file, 0, file.size, stream))
 
 
 def _drive(path: str, writer: Writer) -> Iterator[Output]:

@@ -37,6 +37,11 @@ def scipy_sparse(path: str) -> InputError:
     return sparse(f"convert it: {_python(code)}")
 
 
+def octave_without_rows(kind: str) -> InputError:
+    cause = f"this is Octave's {kind[:40]}, whose lines are not the matrix's rows"
+    return InputError(cause, hint="in Octave: R = full(R); save -ascii -double R.txt R")
+
+
 def pandas_frame(path: str, key: str) -> InputError:
     values = f"pandas.read_hdf({path!r}, {key!r}).to_numpy(float)"
     code = f"import numpy, pandas; numpy.save('R.npy', {values})"

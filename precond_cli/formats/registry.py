@@ -8,9 +8,15 @@ from types import ModuleType
 from typing import NamedTuple
 
 from precond_cli.formats.base import Contents
-from precond_cli.formats.storage.source import FileSource, GzipSource, Source, open_source
+from precond_cli.formats.hdf5 import extent
+from precond_cli.formats.storage.source import (
+    FileSource,
+    GzipSource,
+    MemoryLimit,
+    Source,
+    open_source,
+)
 
-_HDF5 = b"\x89HDF\r\n\x1a\n"
 _SCRIPT_LINE = re.compile(
     rb"(\xef\xbb\xbf)?\s*+[^\s,;#|]++[ \t]++"
     rb"(\S+\.(ark|mat)(:\d+)?(\[[\d:,]+\])?|[a-z/.][^|\n]* [^|\n]*\|)[ \t\r]*(\n|$)"
@@ -46,12 +52,10 @@ def _is_safetensors(source: Source) -> bool:
 
 
 def _has_user_block(source: Source) -> bool:
-    """HDF5's signature may stand at 512 bytes, as in MATLAB's files, or at any doubling of it."""
-    offsets = [512 << doublings for doublings in range(32)]
     if isinstance(source, FileSource):
-        return any(source.read_range(at, len(_HDF5)) == _HDF5 for at in offsets if at < source.size)
-    head = source.peek(_LONGEST_PIPED_USER_BLOCK + len(_HDF5))
-    return any(head.startswith(_HDF5, at) for at in offsets)
+        return extent.start_of(source) is not None
+    head = source.peek(_LONGEST_PIPED_USER_BLOCK + len(extent.SIGNATURE))
+    return any(head.startswith(extent.SIGNATURE, at) for at in extent.USER_BLOCK_SIZES)
 
 
 def is_text(source: Source) -> bool:
@@ -62,13 +66,13 @@ _SCRIPT = Reader("kaldi.script", lambda source: bool(_SCRIPT_LINE.match(source.p
 # In the order in which they are tried. The last ones have to look further into a pipe.
 READERS = (
     Reader("npy", _begins(b"\x93NUMPY")),
-    Reader("hdf5.read", _begins(_HDF5), needs_file=True),
+    Reader("hdf5.read", _begins(extent.SIGNATURE), needs_file=True),
     Reader("npz", _begins(b"PK\x03\x04", b"PK\x05\x06"), needs_file=True),
     Reader("safetensors", _is_safetensors, needs_file=True),
     Reader("kaldi.read", lambda source: module("kaldi.read").begins(source)),
     Reader("hdf5.read", _has_user_block, needs_file=True),
     _SCRIPT,
-    Reader("table", is_text),
+    Reader("table.read", is_text),
 )
 OUTPUT_FORMATS = {
     "npy": OutputFormat("npy", "NpyWriter", ("npy",)),
@@ -79,8 +83,9 @@ OUTPUT_FORMATS = {
 }
 
 
-def open_unpacked(path: str, cleanup: ExitStack) -> Source:
+def open_unpacked(path: str, cleanup: ExitStack, memory: int | None = None) -> Source:
     source = open_source(path)
+    source.memory = MemoryLimit(memory)
     cleanup.callback(source.close)
     return (
         GzipSource(source)
@@ -97,4 +102,6 @@ def contents_of(source: Source, cleanup: ExitStack, *, is_script: bool = False) 
         source = source.whole_file()
         cleanup.callback(source.close)
     contents: Contents = module(reader.module).contents(source, cleanup)
-    return contents._replace(is_stream=not source.data.seekable)
+    if reader.module == "hdf5.read":
+        extent.require_nothing_after(source.whole_file())
+    return contents

@@ -13,6 +13,7 @@ from precond_cli.formats.base import Contents, Entry, StoredArray, UnusableArray
 from precond_cli.formats.storage.arrays import RawArray, element_of
 from precond_cli.formats.storage.source import FileSource
 
+_MEMORY_PER_BYTE = 8  # Of the header, once it is parsed.
 _TYPES = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "V2", "C64": "<c8", "BOOL": "?",
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1",
@@ -21,7 +22,10 @@ _TYPES = {
 
 
 def contents(source: FileSource, cleanup: ExitStack) -> Contents:
-    text = source.read(int.from_bytes(source.read(8), "little"))
+    length = int.from_bytes(source.read(8), "little")
+    source.require(length)
+    source.memory.require(_MEMORY_PER_BYTE * length, f"its header of {length:,} bytes")
+    text = source.read(length)
     try:
         tensors = json.loads(text)
         tensors.pop("__metadata__", None)

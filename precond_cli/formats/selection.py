@@ -1,16 +1,14 @@
 """Which of a file's entries an address asks for, and which of those are passed over."""
 
-import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from precond_cli.errors import InputError, Notice, NoticeKind, Notify, PrecondError, error_context
 from precond_cli.formats.addresses import Address
 from precond_cli.formats.base import UNNAMED, Contents, Entry, StoredArray, UnusableArray, label_of
+from precond_cli.formats.patterns import Pattern, bare
 
 _MOST_NAMES_SHOWN = 12
-_WILDCARD = re.compile(r"[*?[]")
 _NAME_IT = "name it as FILE:NAME to read it as numbers"
 Judged = tuple[Entry, StoredArray | PrecondError]
 Skipped = list[tuple[str | None, UnusableArray]]
@@ -20,21 +18,19 @@ class Wanted(NamedTuple):
     min_dims: int = 2
     by_column: bool = False  # Take a table with a header as its named columns.
     excluded: Sequence[str] = ()  # Names, groups or globs.
+    prefers_matrices: bool = False  # Where vectors are taken too, and an array could be either.
+    memory: int | None = None  # In bytes, for what a reader has to hold whole.
     in_other_use: Collection[str | None] = ()  # The names of a mask or labels: no data.
     # Whether these integers count as data, in a bare file that holds floats too.
     integers: Callable[[StoredArray], bool] = lambda array: False
 
 
-def matches(name: str | None, pattern: str) -> bool:
-    """A group stands for everything in it. Slashes that begin a name don't count."""
-    name, pattern = _bare(name), pattern.strip("/")
-    return f"{name}/".startswith(f"{pattern}/") or fnmatchcase(f"{name}/", f"{pattern}/*")
-
-
 class Selection:
     def __init__(self, address: Address, contents: Contents, wanted: Wanted) -> None:
         self.path, self.contents, self._wanted = address.path, contents, wanted
-        self._asked, self._pattern = address.pattern, (address.pattern or "").strip("/")
+        self._asked = address.pattern
+        self._pattern = Pattern(address.pattern or "")
+        self._exclusions = [Pattern(text) for text in wanted.excluded]
         self._passed_over: list[str | None] = []
 
     def arrays(self, notify: Notify) -> Generator[StoredArray, None, None]:
@@ -64,15 +60,14 @@ class Selection:
 
     def judged(self) -> Iterator[Judged]:
         """Each chosen entry's array, or why it is skipped or refused."""
-        is_bare = not (self._pattern or self.contents.is_sequence)
+        is_bare = not (self._pattern.text or self.contents.is_sequence)
         loaded = self._loaded()
         return self._sparing_integers(loaded) if is_bare and self._wanted.min_dims >= 2 else loaded
 
     def _loaded(self) -> Iterator[Judged]:
-        wanted = self._wanted
         for entry in self.chosen():
-            is_excluded = any(matches(entry.name, pattern) for pattern in wanted.excluded)
-            if is_excluded or entry.name in wanted.in_other_use:
+            is_excluded = any(pattern.takes(entry.name) for pattern in self._exclusions)
+            if is_excluded or entry.name in self._wanted.in_other_use:
                 self._passed_over.append(entry.name)
                 continue
             try:
@@ -103,39 +98,44 @@ class Selection:
         return reason.described(array.shape, array.stored_type)
 
     def chosen(self) -> Iterable[Entry]:
-        contents = self.contents
-        if not self._pattern:
-            return (
-                contents.columns
-                if self._wanted.by_column and contents.columns
-                else contents.entries
-            )
-        if entry := contents.find(self._pattern):
+        if not self._pattern.text:
+            if self._wanted.by_column and (columns := self.contents.columns()):
+                return columns
+        elif entry := self.contents.find(self._pattern.text):
             return [entry]
-        found = filter(self._matches, contents.entries)
-        if not _WILDCARD.search(self._pattern) or contents.is_stream:
-            return found
-        # A name that exists wins over its reading as a glob, as with paths.
-        everything = list(found)
-        return [entry for entry in everything if self._is_named(entry)] or everything
+        globs = [each for each in (self._pattern, *self._exclusions) if each.may_be_glob]
+        if globs:
+            for name in self.names():
+                for pattern in globs:
+                    pattern.meet(name)
+        if not self._pattern.text:
+            return self.contents.entries
+        return filter(self._matches, self.contents.entries)
+
+    def names(self) -> Iterable[str | None]:
+        """Of all the file's entries, unless they are still to come through a pipe."""
+        if self.contents.is_sequence:
+            return self.contents.names()
+        self.contents = self.contents._replace(entries=list(self.contents.entries))
+        return [entry.name for entry in self.contents.entries]
 
     def _is_named(self, entry: Entry) -> bool:
-        return _bare(entry.name) == self._pattern
+        return bare(entry.name) == self._pattern.text
 
     def _matches(self, entry: Entry) -> bool:
-        name, pattern = _bare(entry.name), self._pattern
-        if matches(entry.name, pattern):
+        if self._pattern.takes(entry.name):
             return True
-        if entry.is_broken_link:  # It may have led to a group with arrays that match.
-            depth = name.count("/") + 1
-            if fnmatchcase(name, "/".join(pattern.split("/")[:depth])):
-                return True
+        if entry.is_broken_link and self._pattern.may_lie_in(entry.name):
+            return True
         self._passed_over.append(entry.name)
         return False
 
     def _load(self, entry: Entry) -> StoredArray:
         with error_context(label_of(self.path, entry.name)):
             array = entry.load()
+            wants_matrix = self._wanted.min_dims >= 2 or self._wanted.prefers_matrices
+            if array.may_be_one_row and wants_matrix:
+                array.shape = (1, *array.shape)
             if reason := self._why_unusable(entry, array):
                 raise reason.described(array.shape, array.stored_type)
         array.path, array.name, array.settings = self.path, entry.name, self.contents.settings
@@ -162,15 +162,14 @@ class Selection:
         if not self._passed_over:
             return InputError("the file holds no arrays")
         present = listed(self._passed_over)
-        if self._asked and not any(matches(name, self._pattern) for name in self._passed_over):
+        if self._asked and not any(map(self._pattern.takes, self._passed_over)):
+            if columns := [column.name for column in self.contents.columns()]:
+                cause = f"no column is called {self._asked}; the table has {listed(columns)}"
+                return InputError(cause)
             return InputError(f"no array matches {self._asked}; the file has {present}")
         if self._wanted.excluded:
             return InputError(f"--exclude leaves no array; the file has {present}")
         return InputError("the mask is the only array of the input, or the labels are")
-
-
-def _bare(name: str | None) -> str:
-    return (name or UNNAMED).strip("/") or "/"
 
 
 def listed(names: Sequence[str | None]) -> str:

@@ -1,15 +1,20 @@
 """A loss from a formula or a model, and the files that hold its data."""
 
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from precond_cli.errors import InputError, Notify, error_context
+from precond_cli.errors import InputError, Notify, error_context, parameter
 from precond_cli.landscape.arithmetic.floats import Array
-from precond_cli.landscape.formula.tokens import tokenize
+from precond_cli.landscape.formula.tokens import plain_name, tokenize
 from precond_cli.landscape.losses.loss import Loss, checked, formula_loss
 from precond_cli.landscape.losses.network import Network, layer_sizes
+
+_MOST_NAMES_SHOWN = 12
+_LEFT_OUT = "left out of the table: "
+_UNIT = re.compile(r"\s*(\(.*\)|\[\D*\])$")
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,20 @@ class LossSource:
     criterion: str | None = None
 
 
+@dataclass
+class _Data:
+    """Arrays go by the last part of their names, and a table's columns by their headers."""
+
+    arrays: dict[str, Array] = field(default_factory=dict)  # Those that were wanted.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Of all.
+    is_table: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def listed(self) -> str:
+        return ", ".join(list(self.shapes)[:_MOST_NAMES_SHOWN])
+
+
 def load_loss(source: LossSource, notify: Notify) -> Loss:
     if source.model is not None:
         return _load_network(source, source.model, notify)
@@ -32,12 +51,37 @@ def load_loss(source: LossSource, notify: Notify) -> Loss:
     if source.data is None:
         return formula_loss(source.formula, source.variables, {})
     words = " ".join(token.text for token in tokenize(source.formula))
-    arrays, names, _ = _read_named(source.data, words.__contains__, notify)
+    data = _read_named(source.data, words.__contains__, notify)
     with error_context(source.data):
-        loss = formula_loss(source.formula, source.variables, arrays)
+        loss = formula_loss(source.formula, source.variables, data.arrays)
+        if source.variables is None:
+            _refuse_near_misses(loss.variables, data, words.split())
         if not loss.rows:
-            raise InputError(f"the formula uses none of its arrays: {', '.join(names[:12])}")
+            raise InputError(f"the formula uses none of its arrays: {data.listed}")
+    loss.notes += data.notes
     return loss
+
+
+def _refuse_near_misses(variables: Sequence[str], data: _Data, words: Sequence[str]) -> None:
+    """The formula's y beside an unused column Y may be meant for it."""
+    unused = {}
+    for name, shape in data.shapes.items():
+        if name in words:
+            continue
+        unused[_roughly(name)] = name
+        if len(shape) == 2:  # Its columns are NAME1, NAME2 and so on.
+            unused[_roughly(name) + "1"] = unused[_roughly(name) + "0"] = name
+    for variable in variables:
+        if meant := unused.get(_roughly(variable)):
+            raise InputError(
+                f"the formula's {variable} could be a variable, or the data's {meant}",
+                hint=f"spell them alike, or list the variables in {parameter('variables')}",
+            )
+
+
+def _roughly(name: str) -> str:
+    """Without its case, its punctuation, and a unit such as (kg)."""
+    return "".join(filter(str.isalnum, plain_name(_UNIT.sub("", name)))).casefold()
 
 
 def _load_network(source: LossSource, model: str, notify: Notify) -> Network:
@@ -46,20 +90,22 @@ def _load_network(source: LossSource, model: str, notify: Notify) -> Network:
     sizes = layer_sizes(model)
     if source.data is None:
         raise InputError("--model needs --data, a file with the arrays x and y")
-    arrays, names, is_table = _read_named(source.data, None, notify)
+    data = _read_named(source.data, None, notify)
+    arrays = data.arrays
     with error_context(source.data):
-        inputs = [name for name in names if name != "y"] if is_table else []
+        inputs = [name for name in data.shapes if name != "y"] if data.is_table else []
         if inputs and "y" in arrays:
             if len(inputs) != sizes[0]:
                 cause = f"the model has {sizes[0]} inputs, and the columns besides y are"
-                raise InputError(f"{cause} {', '.join(inputs[:12])}")
+                raise InputError(f"{cause} {', '.join(inputs[:_MOST_NAMES_SHOWN])}")
             arrays["x"] = np.column_stack([arrays[name] for name in inputs])
         if not {"x", "y"} <= arrays.keys():
-            needed = "a column y, and its inputs" if is_table else "the arrays x and y"
-            raise InputError(f"--model needs {needed}; there are {', '.join(names[:12])}")
+            needed = "a column y, and its inputs" if data.is_table else "the arrays x and y"
+            raise InputError(f"--model needs {needed}; there are {data.listed}")
         x, y = (checked(name, arrays[name]) for name in ("x", "y"))
         network = Network(sizes, source.activation or "tanh", x, y, source.criterion or "squared")
-    network.notes = (f"the inputs are {', '.join(inputs)}",) if inputs[1:] else ()
+    network.notes = (f"the inputs are {', '.join(inputs)}",) if len(inputs) > 1 else ()
+    network.notes += data.notes
     return network
 
 
@@ -75,7 +121,8 @@ def hold_out(
         other = load_loss(replace(source, data=held_out), notify)
         if other.variables != loss.variables:
             raise InputError("it lacks some of the data's arrays", where=held_out) from None
-        if other.notes and loss.notes and other.notes != loss.notes:
+        ours, theirs = _notes_on_columns(loss), _notes_on_columns(other)
+        if ours and theirs and ours != theirs:
             raise InputError("its columns are not the data's, in order", where=held_out) from None
         return loss, other
     if not (0 < share < 1 and 0 < round(share * loss.rows) < loss.rows):
@@ -86,16 +133,15 @@ def hold_out(
     return loss.on_rows(np.flatnonzero(~is_held)), loss.on_rows(np.flatnonzero(is_held))
 
 
-def _read_named(
-    address: str, wanted: Callable[[str], bool] | None, notify: Notify
-) -> tuple[dict[str, Array], list[str], bool]:
-    """The wanted arrays by the last part of their names, the names of all, and whether of a table.
+def _notes_on_columns(loss: Loss) -> list[str]:
+    return [note for note in loss.notes if not note.startswith(_LEFT_OUT)]
 
-    A model wants x and y, or every column.
-    """
+
+def _read_named(address: str, wanted: Callable[[str], bool] | None, notify: Notify) -> _Data:
+    """Without `wanted`, what a model needs: x and y, or every column."""
     from precond_cli.formats.inputs import open_arrays  # A plain formula needs no file formats.
 
-    arrays, names = {}, []
+    data = _Data()
     with (
         open_arrays(address, min_dims=0, by_column=True, notify=notify) as stored,
         error_context(address),
@@ -104,13 +150,20 @@ def _read_named(
             if array.name is None:
                 hint = "give a table a header, or write np.savez('xy.npz', x=x, y=y)"
                 raise InputError("the data need names", hint=hint)
-            names.append(name := array.name.rpartition("/")[2])
-            if name in arrays:
+            data.is_table = array.read_text is not None
+            name = array.name if data.is_table else array.name.rpartition("/")[2]
+            if name in data.arrays:
+                if data.is_table:
+                    raise InputError(f"several columns are called {name}")
                 hint = f"choose a group, as in {array.label.rpartition('/')[0]}"
                 raise InputError(f"several arrays are called {name}", hint=hint)
-            if wanted(name) if wanted else array.read_text or name in ("x", "y"):
-                arrays[name] = array.read()
-    return arrays, names, bool(array.read_text)
+            data.shapes[name] = array.shape
+            is_wanted = wanted(name) if wanted else data.is_table or name in ("x", "y")
+            if is_wanted:
+                data.arrays[name] = array.read()
+            if array.left_out:
+                data.notes = (_LEFT_OUT + array.left_out,)
+    return data
 
 
 def load_point(address: str, notify: Notify) -> Array:

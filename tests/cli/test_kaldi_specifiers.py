@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from precond_cli.errors import InputError
+from precond_cli.formats.outputs import targets_of
 from tests.formats.forms import ARK, kaldi_binary, read_all, read_one
 from tests.truth import gaussian, leave_one_out, worst_error
 
@@ -116,3 +117,87 @@ def test_gzip(precond):
         "gzip file is truncated" in precond("precondition", "cut.gz", "-o", "P.h5", code=2).stderr
     )
     assert not Path("P.h5").exists()
+
+
+def copied_by_kaldi(source):
+    """None if Kaldi refuses it."""
+    done = subprocess.run([COPY_MATRIX, source, "ark:copy.ark"], capture_output=True, check=False)
+    return read_all("copy.ark") if done.returncode == 0 else None
+
+
+@pytest.mark.parametrize(
+    ("ranges", "part"),
+    [
+        ("2:8", np.s_[2:]),
+        ("5:5,2:2", np.s_[5:, 2:]),
+        (":,1:2", np.s_[:, 1:]),
+        ("1:7,:", np.s_[1:]),
+        *[(ranges, None) for ranges in ("2:9", "7:8", "3:2", "0:1,0:3", "2:", "2", "0:1,:,:")],
+    ],
+)
+def test_ranges_as_in_kaldi(ranges, part):
+    R = gaussian(6, 3)
+    Path("f.ark").write_bytes(kaldi_binary("u", R))
+    Path("range.scp").write_text(f"segment f.ark:2[{ranges}]\n")
+    if part is None:
+        with pytest.raises(InputError, match="is no range"):
+            read_all("scp:range.scp")
+        assert not COPY_MATRIX or copied_by_kaldi("scp:range.scp") is None
+    else:
+        assert_array_equal(read_one("scp:range.scp"), R[part])
+        if COPY_MATRIX:
+            assert_array_equal(copied_by_kaldi("scp:range.scp")["segment"], R[part])
+
+
+def test_keys_with_any_characters_read_back(precond):
+    kept = ["b\u3000c", "\u00a0", "d\x85e\u2028", "f[0]", "g,h#"]
+    encoded = {"\ufeffa": "%EF%BB%BFa", "i j\n": "i%20j%0A", "k\x1c": "k%1C"}
+    names = [*encoded, *kept]
+    np.savez("R.npz", **{name: gaussian(4, 3, seed=seed) for seed, name in enumerate(names)})
+    precond("precondition", "R.npz", "-o", "ark,scp:P.ark,P.scp")
+    for source in ("ark:P.ark", "scp:P.scp"):
+        assert list(read_all(source)) == [*encoded.values(), *kept]
+        assert not COPY_MATRIX or list(copied_by_kaldi(source)) == [*encoded.values(), *kept]
+    assert len(precond.json("verify", "R.npz", "scp:P.scp")) == len(names)
+
+
+def test_a_line_without_an_offset_into_an_archive():
+    Path("whole.scp").write_text("u listed.ark\n")
+    with pytest.raises(InputError, match="has no offset") as caught:
+        read_all("scp:whole.scp")
+    assert "listed.ark:5" in caught.value.hint
+
+
+def test_a_text_matrix_on_one_line():
+    Path("row.ark").write_text("u [ 1 2 3 ]\n")
+    Path("row.scp").write_text("u row.ark:2[0:0,0:2]\n")
+    for source in ("ark:row.ark", "scp:row.scp"):
+        assert read_one(source).tolist() == [[1, 2, 3]]
+        assert not COPY_MATRIX or copied_by_kaldi(source)["u"].tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_text"), [("ark,t,b", False), ("b,ark,t", True), ("t,b,t,ark,f", True)]
+)
+def test_the_last_of_text_and_binary_counts(options, is_text):
+    [target] = targets_of(f"{options}:P.ark", None)
+    assert target.format == ("ark,t" if is_text else "ark")
+    if COPY_MATRIX:
+        command = [COPY_MATRIX, "ark:float.ark", f"{options}:P.ark"]
+        subprocess.run(command, check=True, capture_output=True)
+        assert Path("P.ark").read_bytes().isascii() == is_text
+
+
+@pytest.mark.parametrize("archive", ["a\nb.ark", "a\r.ark", " a.ark"])
+def test_an_archive_that_no_script_file_could_name(archive):
+    with pytest.raises(InputError, match="a script file cannot point into"):
+        targets_of(f"ark,scp:{archive},P.scp", None)
+
+
+def test_a_piped_script_file_waits_for_its_archive(precond):
+    np.save("R.npy", gaussian(2, 2, 2))
+    np.savez("bad.npz", first=gaussian(4, 3), second=np.full((4, 3), np.nan))
+    assert precond("precondition", "bad.npz", "-o", "ark,scp:a.ark,-", code=2).stdout == ""
+    script = "precond precondition R.npy -o ark,scp:a.ark,- | precond verify R.npy scp:-"
+    done = precond.shell(script)
+    assert done.returncode == 0, done.stderr

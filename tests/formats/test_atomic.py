@@ -13,7 +13,7 @@ import pytest
 
 from precond_cli.errors import InputError, ResourceError
 from precond_cli.formats.storage import files
-from precond_cli.formats.storage.atomic import remove_litter
+from precond_cli.formats.storage.atomic import Drafts, remove_litter
 from precond_cli.formats.storage.targets import InputFiles, check_target
 from tests.formats.forms import ENV, replacing
 
@@ -193,13 +193,14 @@ def test_of_many_racers_without_force_exactly_one_wins():
 def test_a_signal_handler_discards_the_drafts_of_busy_threads():
     script = """
         import itertools, signal, threading
+        from precond_cli import process
         def work(thread):
             for index in itertools.count():
                 with replacing(f"{thread}-{index % 5}", force=True) as draft:
                     draft.file.write(b"whole")
                 if (thread, index) == (0, 5):
                     signal.setitimer(signal.ITIMER_REAL, 0.01)
-        signal.signal(signal.SIGALRM, lambda *_: (discard_unfinished(), os._exit(143)))
+        signal.signal(signal.SIGALRM, lambda *_: process.leave_soon(143))
         for thread in range(1, 6):
             threading.Thread(target=work, args=[thread]).start()
         work(0)
@@ -252,3 +253,63 @@ def test_a_full_disk_leaves_the_old_output_at_whatever_point_it_fills():
     process = python(script, stderr=subprocess.PIPE)
     assert process.communicate() == (36 * "out True ['out']\n", "")
     assert process.returncode == 0
+
+
+SET = ("a", "b", "c")
+STRUCK_WHILE_RENAMING = """
+    import signal, threading, time
+    from precond_cli import process
+    number, step, in_thread = map(int, sys.argv[1:])
+    signal.signal(signal.SIGTERM, lambda *_: process.leave_soon(143))
+    def striking(rename):
+        def strike(*paths):
+            global step
+            rename(*paths)
+            step -= 1
+            if step == 0:
+                signal.pthread_kill(threading.main_thread().ident, number)
+                time.sleep(0.02)
+        return strike
+    os.replace, os.rename = striking(os.replace), striking(os.rename)
+    def publish():
+        with Drafts(force=True) as drafts:
+            for name in "abc":
+                drafts.add(name).file.write(b"new")
+    if in_thread:
+        threading.Thread(target=publish).start()
+        time.sleep(10)
+    else:
+        publish()
+"""
+
+
+def struck_while_renaming(number, step, *, in_thread=False):
+    """What the outputs hold after a signal that follows this many renames."""
+    for name in SET:
+        Path(name).write_text("old")
+    with python(STRUCK_WHILE_RENAMING, f"{number:d}", str(step), f"{in_thread:d}") as process:
+        assert process.wait() in (143, -signal.SIGKILL)
+    return [Path(name).read_text() for name in SET if Path(name).exists()]
+
+
+@pytest.mark.parametrize(("step", "in_thread"), [(1, False), (3, False), (4, True)])
+def test_a_signal_waits_for_the_last_rename(step, in_thread):
+    assert struck_while_renaming(signal.SIGTERM, step, in_thread=in_thread) == ["new"] * 3
+    assert sorted(os.listdir()) == [*SET]
+
+
+@pytest.mark.parametrize(("step", "left"), [(2, ["old"]), (3, ["new"]), (4, ["new", "new"])])
+def test_even_sigkill_leaves_no_mixed_set(step, left):
+    assert struck_while_renaming(signal.SIGKILL, step) == left
+
+
+@pytest.mark.parametrize("old", [SET, ("b",), ()])
+def test_a_failed_rename_undoes_the_others(file_system, old):
+    for name in old:
+        Path(name).write_text("old")
+    drafts = Drafts(force=bool(old))
+    *_, last = map(drafts.add, SET)
+    os.unlink(last.name)
+    with pytest.raises(InputError, match="temporary file was removed"), drafts:
+        pass
+    assert {path.name: path.read_text() for path in Path().iterdir()} == dict.fromkeys(old, "old")

@@ -76,10 +76,11 @@ def test_vectors_and_empty_matrices_are_skipped():
     empty = kaldi_binary("e", R[:0, :0])
     Path("mixed").write_bytes(vector + b"w  [ 1 0 1 ]\nf  [ ]\n" + empty + kaldi_binary("m", R))
     warnings = []
-    assert list(read_all("mixed", warnings)) == ["m"]
-    assert "v (1-D), w (1-D), f (empty" in warnings[0]
+    assert list(read_all("mixed", warnings)) == ["w", "m"]
+    assert "v (1-D), f (empty" in warnings[0]
+    assert_array_equal(read_one("mixed:w"), np.float32([[1, 0, 1]]), strict=True)
     assert_array_equal(read_one("mixed:v", min_dims=1), R[0])
-    assert_array_equal(read_one("mixed:w", min_dims=1), [1, 0, 1])
+    assert_array_equal(read_one("mixed:w", min_dims=1), np.float32([1, 0, 1]), strict=True)
 
 
 def test_keys_of_unnamed_matrices_stacks_and_awkward_names():

@@ -105,3 +105,26 @@ def test_a_p_beside_its_r_is_the_result_and_two_candidates_are_refused(precond):
     np.savez("in.npz", x=R)
     np.savez("out.npz", x=R, P=leave_one_out(R))
     assert "both x and P in out.npz" in precond("verify", "in.npz", "out.npz", code=2).stderr
+
+
+def test_the_archive_of_a_stack_of_exactly_ten(precond):
+    np.save("R.npy", gaussian(10, 4, 3))
+    precond("precondition", "R.npy", "-o", "P.ark")
+    assert list(read_all("P.ark")) == [f"arr_0-{index}" for index in range(10)]
+    assert len(precond.json("verify", "R.npy", "P.ark")) == 10
+
+
+def test_an_archive_whose_stack_has_grown_by_the_ones(precond):
+    np.save("stack.npy", gaussian(2, 3, 3))
+    options = ["--feature-axis", 0, "--append-ones"]
+    precond("precondition", "stack.npy", *options, "-o", "S.ark")
+    assert "PASS" in precond("verify", "stack.npy", "S.ark", *options).stdout
+
+
+def test_an_excluded_name_is_no_glob_in_either_input(precond):
+    np.savez("names.npz", **{"out[0]": gaussian(2, 3), "out0": gaussian(6, 3)})
+    np.save("mask.npy", np.ones(6))
+    options = ["--mask", "mask.npy", "--exclude", "out[0]"]
+    [record] = precond.json("precondition", "names.npz", *options, "-o", "P.npz")
+    assert record["name"] == "out0"
+    assert len(precond.json("verify", "names.npz", "P.npz", *options)) == 1

@@ -19,8 +19,9 @@ from precond_cli.errors import InputError, error_context
 from precond_cli.formats.base import Contents, Entry, StoredArray, label_of
 from precond_cli.formats.result_file import name_text
 from precond_cli.formats.storage.arrays import Element, MemoryArray, RawArray, element_of
-from precond_cli.formats.storage.files import Readable, cut_short, read_bytes
+from precond_cli.formats.storage.files import PIECE, Readable, bytes_of, cut_short, read_bytes
 from precond_cli.formats.storage.source import FileSource, Source
+from precond_cli.formats.storage.text import Text, text_before
 
 Loader = Callable[[], StoredArray]
 
@@ -31,17 +32,17 @@ _START = re.compile(
 )
 _TOKEN = re.compile(rb"([FD][MV]|CM[23]?) |(?=.{4})", re.DOTALL)
 _PLAIN = {b"FM": ("<f4", 2), b"DM": ("<f8", 2), b"FV": ("<f4", 1), b"DV": ("<f8", 1)}
+_LEVELS = 256
+_DECODING_BYTES = 12  # For each value, with NumPy's intermediate results.
 _KNOTS = np.array([0, 64, 192, 255])
 SIZE = struct.Struct("<bi")  # An integer's width, and the integer.
 _RANGE_AND_SHAPE = struct.Struct("<ffii")
 
 _FLOAT32 = np.dtype(np.float32)
-_TEXT = Element(
-    "text", _FLOAT32, _FLOAT32, 5e-7 + 2.0**-24, 2.0**-149
-)  # Seven digits, then float32.
-_ONE_BYTE = Element(
-    "8-bit compressed", _FLOAT32, _FLOAT32, 2.0**-8, step=0
-)  # A header sets the step.
+# Seven digits, and then float32.
+_TEXT = Element("text", _FLOAT32, _FLOAT32, rounding=5e-7 + 2.0**-24, step=2.0**-149)
+# A compressed matrix's header sets its step.
+_ONE_BYTE = Element("8-bit compressed", _FLOAT32, _FLOAT32, 2.0**-8, step=0)
 _TWO_BYTES = Element("16-bit compressed", _FLOAT32, _FLOAT32, 2.0**-16, step=0)
 
 
@@ -51,13 +52,20 @@ def begins(source: Source) -> bool:
 
 def contents(source: Source, cleanup: ExitStack) -> Contents:
     entries = (entry for entry, _ in _entries(source))
-    return Contents(entries, find=partial(_find_offset, source), is_sequence=True)
+    find, names = partial(_find_offset, source), partial(_keys, source)
+    return Contents(entries, find=find, names=names, is_sequence=True)
+
+
+def _keys(source: Source) -> Iterator[str | None]:
+    if isinstance(source, FileSource):
+        for entry, _ in _entries(source.at(0)):
+            yield entry.name
 
 
 def _entries(source: Source) -> Iterator[tuple[Entry, int]]:
     """Each with the offset that a script file gives for it: just past its key and one space."""
     is_first = True
-    while _skip_space(source):
+    while source.skip_space():
         start = source.match(_START, _LONGEST_START)
         if not start or not (start["key"] or is_first):
             where = f"byte {source.position:,}"
@@ -90,6 +98,12 @@ def _find_offset(source: Source, name: str) -> Entry | None:
     return found
 
 
+def key_at(source: Source) -> bytes | None:
+    """The key at the cursor, if an entry of an archive begins there."""
+    start = source.match(_START, _LONGEST_START)
+    return start["key"] if start else None
+
+
 def matrix_at(source: Source, data: Readable) -> StoredArray:
     """The matrix at the cursor, whose values will be read from `data`."""
     offset, start = source.position, source.match(_START, _LONGEST_START)
@@ -106,16 +120,11 @@ def _matrix(source: Source, data: Readable, start: re.Match[bytes]) -> tuple[Loa
         kind = {b"NPY": "NumPy", b"PKL": "pickled"}.get(start["foreign"][:3], "audio")
         hint = "write the archive with kaldiio's default write_function"
         raise InputError(f"this is one of kaldiio's {kind} entries, not Kaldi's", hint=hint)
-    load, unread = _binary(source, data) if start["binary"] else (_text(source), 0)
+    if not start["binary"]:
+        return _text(source), source.position
+    load, unread = _binary(source, data)
     source.require(unread)
     return load, source.position + unread
-
-
-def _skip_space(source: Source) -> bool:
-    """Whether anything follows."""
-    while (following := source.peek(1)).isspace():
-        source.read(1)
-    return bool(following)
 
 
 def _binary(source: Source, data: Readable) -> tuple[Loader, int]:
@@ -142,9 +151,19 @@ def _compressed(source: Source, data: Readable, token: bytes) -> tuple[Loader, i
     if min(rows, columns) < 0 or (rows == 0) != (columns == 0):
         raise _damaged()
     code, element = ("<u2", _TWO_BYTES) if token == b"CM2" else ("u1", _ONE_BYTE)
+    size = rows * columns * np.dtype(code).itemsize
+    source.require(size)
+    what = f"a compressed matrix of {rows:,} × {columns:,}, which is decoded whole,"
+    if token == b"CM":
+        source.memory.require(_DECODING_BYTES * _LEVELS * columns, what)
     quantiles = np.frombuffer(source.read(8 * columns if token == b"CM" else 0), "<u2")
-    start, size = source.position, rows * columns * np.dtype(code).itemsize
-    in_pipe = None if data.seekable else source.read(size)
+    start, unread = source.position, size
+    if not data.seekable:
+        source.memory.require(_DECODING_BYTES * rows * columns, what)
+        data = spool = source.spool()
+        start, unread = spool.size, 0
+        for done in range(0, size, PIECE):
+            spool.append(source.read(min(PIECE, size - done)))
     step = span * (1 / np.iinfo(code).max)
     if token == b"CM":
         with np.errstate(all="ignore"):
@@ -154,13 +173,16 @@ def _compressed(source: Source, data: Readable, token: bytes) -> tuple[Loader, i
 
     @np.errstate(all="ignore")  # NaNs are reported later, with their position.
     def decode() -> NDArray[Any]:
-        levels = np.frombuffer(read_bytes(data, start, size) if in_pipe is None else in_pipe, code)
+        levels = np.frombuffer(read_bytes(data, start, size), code)
         if token == b"CM":
             return _between(anchors, levels.reshape(columns, rows)).T
         return _spread(levels, low, np.float32(step))
 
-    load = partial(MemoryArray, (rows, columns), element._replace(step=step), decode)
-    return load, size * data.seekable
+    def load() -> StoredArray:
+        source.memory.require(_DECODING_BYTES * rows * columns, what)
+        return MemoryArray((rows, columns), element._replace(step=step), decode)
+
+    return load, unread
 
 
 def _spread(levels: NDArray[Any], low: float, step: np.float32) -> NDArray[Any]:
@@ -172,7 +194,7 @@ def _between(anchors: NDArray[Any], levels: NDArray[Any]) -> NDArray[Any]:
 
     The roundings are Kaldi's, so that the values are the very ones that its tools see.
     """
-    knots, byte = _KNOTS, np.arange(256)
+    knots, byte = _KNOTS, np.arange(_LEVELS)
     below = np.searchsorted(knots[1:], byte)
     rise = np.diff(anchors)[:, below] * (byte - knots[below]).astype(np.float32)
     values = (anchors[:, below] + rise * (1 / np.diff(knots))[below]).astype(np.float32)
@@ -180,23 +202,42 @@ def _between(anchors: NDArray[Any], levels: NDArray[Any]) -> NDArray[Any]:
 
 
 def _text(source: Source) -> Loader:
-    if (body := source.read_through(b"]")) is None:
+    if (text := text_before(source, b"]")) is None:
         raise InputError("truncated: the text matrix has no closing ]")
-    return partial(_parse_text, body)
+    return partial(_parse_text, text, source)
 
 
-def _parse_text(body: bytes) -> StoredArray:
-    lines = body.replace(b";", b"\n").splitlines()
-    rows = [line.decode("latin-1") for line in lines if line.strip()]
-    if not rows:
-        return MemoryArray.of(np.empty((0, 0), np.float32), _TEXT)
+def _parse_text(text: Text, source: Source) -> StoredArray:
+    spool = source.spool()
+    start = spool.size
+    lines = rows = columns = 0
+    for piece in text.pieces(errors="replace"):
+        in_piece = piece.replace(";", "\n").split("\n")
+        lines += len(in_piece)
+        filled = [line for line in in_piece if line.strip()]
+        if not filled:
+            continue
+        values = _parse_rows(filled, rows_before=rows)
+        if rows and values.shape[1] != columns:
+            cause = f"the number of columns changed from {columns} to {values.shape[1]}"
+            raise InputError(f"bad text matrix: {cause} at row {rows + 1}")
+        rows, columns = rows + len(values), values.shape[1]
+        spool.append(bytes_of(values))
+    # Kaldi writes a vector on the line of its bracket, and reads that line as a matrix too.
+    is_vector = lines == rows == 1
+    array = RawArray(spool, start, (columns,) if is_vector else (rows, columns), _TEXT)
+    array.may_be_one_row = is_vector
+    return array
+
+
+def _parse_rows(lines: list[str], rows_before: int) -> NDArray[Any]:
     try:
         with np.errstate(all="ignore"):
-            values = np.loadtxt(rows, np.float32, comments=None, ndmin=2)
+            return np.loadtxt(lines, np.float32, comments=None, ndmin=2)
     except ValueError as error:
-        raise InputError(f"bad text matrix: {str(error).partition(';')[0].rstrip('.')}") from None
-    # Kaldi writes a vector on the line of its bracket, and a matrix below it.
-    return MemoryArray.of(values[0] if len(lines) == 1 else values, _TEXT)
+        cause = str(error).partition(";")[0].rstrip(".")
+        cause = re.sub(r"(?<= at row )\d+", lambda row: str(int(row[0]) + rows_before), cause)
+        raise InputError(f"bad text matrix: {cause}") from None
 
 
 def _damaged() -> InputError:

@@ -1,7 +1,6 @@
 """Writing Kaldi's archives, and script files that point into them."""
 
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from precond_cli.errors import InputError
 from precond_cli.formats.base import UNNAMED, ArraySink
+from precond_cli.formats.kaldi.keys import key_in_stack, key_of
 from precond_cli.formats.kaldi.read import SIZE
 from precond_cli.formats.result_file import name_bytes
 from precond_cli.formats.storage.boxes import Shape
@@ -26,10 +26,10 @@ class ArchiveWriter(SequenceWriter):
 
     def __init__(self, path: str, target: Writable, scratch_folder: str | None) -> None:
         super().__init__(path, target, scratch_folder)
-        self._owners: dict[bytes, tuple[str | None, bool]] = {}
+        self._owners: dict[str, tuple[str | None, bool]] = {}
 
     def records(self, name: str | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Records:
-        key = re.sub(rb"[\0- \x7f\xff]", lambda c: b"%%%02X" % c[0][0], name_bytes(name or UNNAMED))
+        key = key_of(name)
         *leading, rows, columns = (1,) * (2 - len(shape)) + shape
         if max(rows, columns) >= 2**31:
             cause = "Kaldi's matrices have fewer than 2³¹ rows and columns"
@@ -37,21 +37,24 @@ class ArchiveWriter(SequenceWriter):
         self._claim(key, name, is_stack=bool(leading))
         tail = self._after_key(rows, columns, dtype)
         if not leading:
-            return Records(shape, dtype, lambda index: key + tail)
+            return Records(shape, dtype, lambda index: name_bytes(key) + tail)
         count = math.prod(leading)
-        digits = len(str(count - 1))  # Padded, the keys are sorted and the records equal in size.
-        return Records(shape, dtype, lambda index: b"%b-%0*d%b" % (key, digits, index, tail), count)
+
+        def header(index: int) -> bytes:
+            return name_bytes(key_in_stack(key, index, count)) + tail
+
+        return Records(shape, dtype, header, count)
 
     def _after_key(self, rows: int, columns: int, dtype: np.dtype[Any]) -> bytes:
         token = {"<f4": b"FM", "<f8": b"DM"}[np.dtype(dtype).str]
         return b" \0B%b %b%b" % (token, SIZE.pack(4, rows), SIZE.pack(4, columns))
 
-    def _claim(self, key: bytes, name: str | None, *, is_stack: bool) -> None:
+    def _claim(self, key: str, name: str | None, *, is_stack: bool) -> None:
         """An archive may repeat a key, but two different names must not come to share one."""
-        stem, _, index = key.rpartition(b"-")
-        claims = {key + b" stack": (name, True)} if is_stack else {key: (name, False)}
+        stem, _, index = key.rpartition("-")
+        claims = {key + " stack": (name, True)} if is_stack else {key: (name, False)}
         if index.isdigit() and not is_stack:
-            claims[stem + b" stack"] = (None, False)
+            claims[stem + " stack"] = (None, False)
         for claim, owner in claims.items():
             if self._owners.setdefault(claim, owner) != owner:
                 raise InputError(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from zipfile import ZipInfo
 
 import numpy as np
 
@@ -45,6 +46,12 @@ class _Dump:
         indexes = (name for name in self._members if name.rpartition("/")[2] == "data.pkl")
         self._folder = min(indexes, key=len).removesuffix("data.pkl")
         self._storages: dict[str, Readable] = {}
+        strays = [name for name in self._members if not name.startswith(self._folder)]
+        if strays or len(self._members) < len(archive.members):
+            raise InputError(
+                "this zip file holds more than one PyTorch save",
+                hint="unzip it, or save one dict of all the tensors",
+            )
 
     def entries(self) -> Iterator[Entry]:
         if self._record("byteorder") not in (b"", b"little"):
@@ -60,8 +67,11 @@ class _Dump:
                 f"all but the tensors of a PyTorch file must fit in {MAX_INDEX_BYTES >> 20} MB",
                 hint="save the tensors alone",
             )
-        data = self._archive.data(member, is_checked=bool(member.CRC))  # PyTorch may leave it 0.
-        return bytes(read_bytes(data, 0, member.file_size))
+        return bytes(read_bytes(self._data(member), 0, member.file_size))
+
+    def _data(self, member: ZipInfo) -> Readable:
+        """PyTorch can be told not to compute checksums, and then leaves them 0."""
+        return self._archive.data(member, is_checked=bool(member.CRC))
 
     def _walk(self, value: Any, keys: tuple[str, ...]) -> Iterator[Entry]:
         self._places += 1 + len(value.items if isinstance(value, Call) else value)
@@ -146,8 +156,8 @@ class _Dump:
         if size > max(_FREELY_EXPANDED, _MAX_REPEATS * min(reach, member.file_size)):
             reason = UnusableArray("a few values expanded many times", hint="save it contiguous()")
             raise reason.described(shape, element.name)
-        if key not in self._storages:  # Unchecked, like torch.load: a view may use little of it.
-            self._storages[key] = self._archive.data(member, is_checked=False)
+        if key not in self._storages:
+            self._storages[key] = self._data(member)
         place = self._storages[key], start * dtype.itemsize, shape, element
         steps = enumerate(zip(shape, strides, strict=True), 1)
         if all(n == 1 or stride == math.prod(shape[after:]) for after, (n, stride) in steps):

@@ -6,37 +6,30 @@ job can only ever publish its own draft, so racing jobs need no lock to be safe.
 are locks, only tells a live draft from a dead one.
 """
 
-import errno
 import fcntl
 import io
 import os
 import re
 import stat
-import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from precond_cli.errors import InputError, PrecondError, ResourceError, error_context
+from precond_cli.errors import InputError, PrecondError, error_context
 from precond_cli.formats.storage.files import DurableFile
+from precond_cli.formats.storage.renames import Rename, appeared, fresh_name, rename_all
 from precond_cli.formats.storage.targets import (
     already_exists,
     final_path,
     status_of,
 )
-from precond_cli.process import exit_hooks
+from precond_cli.process import exit_hooks, uninterrupted
 
 _LONGEST_STEM = 200  # Bytes, of the 255 that a file's name may have.
 _DRAFT_NAME = re.compile(r"[0-9a-f]{16}")
 _ATTEMPTS = 100
-_PATIENCE = 2.0  # Seconds that a signal handler waits for a thread that is creating a draft.
-_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 
-# These take no lock, since a signal handler can interrupt its holder.
-_unfinished: set[str] = set()
-_creating: set[int] = set()
-_exiting = False
+_unfinished: set[str] = set()  # It takes no lock, since a signal handler can interrupt its holder.
 
 
 class Draft:
@@ -90,7 +83,8 @@ class Drafts:
         self._part_of = part_of
         self._drafts: list[Draft] = []
         self.cleanup = ExitStack()
-        self.last_steps: list[Callable[[], None]] = []  # Between completing and renaming.
+        self.before_renaming: list[Callable[[], None]] = []
+        self.after_renaming: list[Callable[[], None]] = []
 
     def __enter__(self) -> "Drafts":
         return self
@@ -103,7 +97,7 @@ class Drafts:
                 raise InputError("the output is not a regular file")
             if old and not (self._force or self._may_be_retry):
                 raise already_exists(path)
-            name = os.path.join(_draft_folder(target), os.urandom(8).hex())
+            name = fresh_name(_draft_folder(target))
             self.cleanup.callback(_unfinished.discard, name)
             self.cleanup.callback(_remove, name)
             draft = Draft(DurableFile(_create(name), path), name, target)
@@ -118,18 +112,21 @@ class Drafts:
                 return
             if whole := self._part_of:
                 whole._drafts += self._drafts
-                whole.last_steps += self.last_steps
+                whole.before_renaming += self.before_renaming
+                whole.after_renaming += self.after_renaming
                 whole.cleanup.enter_context(self.cleanup.pop_all())
                 return
             for draft in self._drafts:
                 with error_context(draft.disk.name):
                     draft.close_file()
                     draft.disk.sync()
-            for step in self.last_steps:
+            for step in self.before_renaming:
                 step()
-            for draft in list(filter(self._is_needed, self._drafts)):
-                with error_context(draft.disk.name):
-                    _publish(draft.name, draft.target, force=self._force)
+            needed = filter(self._is_needed, self._drafts)
+            renames = [Rename(draft.name, draft.target, draft.disk.name) for draft in needed]
+            rename_all(renames, force=self._force)
+            for step in self.after_renaming:
+                step()
 
     def _is_needed(self, draft: Draft) -> bool:
         if self._force or not os.path.lexists(draft.target):
@@ -139,12 +136,7 @@ class Drafts:
         with error_context(draft.disk.name):
             if self._may_be_retry and filecmp.cmp(draft.name, draft.target, shallow=False):
                 return False
-            raise _appeared()
-
-
-def _appeared() -> InputError:
-    cause = "the output appeared while this job was running"
-    return InputError(cause, hint="pass --force to replace it")
+            raise appeared()
 
 
 def _draft_folder(target: str) -> str:
@@ -157,11 +149,8 @@ def _draft_folder(target: str) -> str:
 
 
 def _create(name: str) -> int:
-    thread, folder = threading.get_ident(), os.path.dirname(name)
-    _creating.add(thread)
-    try:
-        if _exiting:
-            raise ResourceError("the process is exiting")
+    folder = os.path.dirname(name)
+    with uninterrupted():
         _unfinished.add(name)
         for _ in range(_ATTEMPTS):
             try:
@@ -171,8 +160,6 @@ def _create(name: str) -> int:
             with suppress(FileNotFoundError):  # A racing job has just tidied the folder away.
                 return os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         raise InputError(f"cannot create a temporary file in {folder}")
-    finally:
-        _creating.discard(thread)
 
 
 def _hold(descriptor: int, old: os.stat_result | None) -> None:
@@ -184,30 +171,6 @@ def _hold(descriptor: int, old: os.stat_result | None) -> None:
             os.fchown(descriptor, -1, old.st_gid)
         with suppress(OSError):
             os.fchmod(descriptor, old.st_mode & 0o777)
-
-
-def _publish(name: str, target: str, *, force: bool) -> None:
-    try:
-        if force:
-            os.replace(name, target)
-        else:
-            _publish_if_absent(name, target)
-    except FileExistsError:
-        raise _appeared() from None
-    except FileNotFoundError:
-        cause = "the temporary file was removed, perhaps by another job with the same output"
-        raise InputError(cause) from None
-
-
-def _publish_if_absent(name: str, target: str) -> None:
-    try:
-        os.link(name, target)  # Unlike a rename, this refuses to replace.
-    except OSError as error:
-        if error.errno not in _NO_HARD_LINKS:
-            raise
-        if os.path.lexists(target):
-            raise FileExistsError from None
-        os.rename(name, target)
 
 
 def _remove(name: str) -> None:
@@ -244,15 +207,9 @@ def remove_litter(path: str) -> None:
         os.rmdir(folder)
 
 
-def discard_unfinished() -> None:
-    """Remove this process's drafts and allow no more. For use just before it exits."""
-    global _exiting
-    _exiting = True
-    deadline = time.monotonic() + _PATIENCE
-    while _creating - {threading.get_ident()} and time.monotonic() < deadline:
-        time.sleep(0.001)
+def _discard_unfinished() -> None:
     for name in _unfinished.copy():
         _remove(name)
 
 
-exit_hooks.append(discard_unfinished)
+exit_hooks.append(_discard_unfinished)

@@ -17,6 +17,7 @@ Bytes = bytes | bytearray | memoryview
 PIECE = 1 << 20  # Copies go in pieces that stay in the processor's cache.
 _LARGEST_CALL = 1 << 30  # macOS refuses to move 2 GiB at once.
 _WRITE_BACK_EVERY = 32 << 20
+_SPOOLED_IN_MEMORY = 4 << 20
 
 
 class Readable(Protocol):
@@ -145,6 +146,35 @@ class Memory:
 
     def close(self) -> None:
         pass
+
+
+class Spool:
+    """Scratch space that grows: in memory while it is small, and then in a temporary file."""
+
+    seekable = True
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._store: bytearray | File = bytearray()
+
+    def append(self, data: Bytes) -> None:
+        """From one thread. Others may read meanwhile."""
+        if isinstance(self._store, bytearray) and self.size + len(data) > _SPOOLED_IN_MEMORY:
+            file = scratch_file()
+            file.write_at(self._store, 0)
+            self._store = file
+        if isinstance(self._store, bytearray):
+            self._store += data
+        else:
+            self._store.write_at(data, self.size)
+        self.size += len(data)
+
+    def read_at(self, buffer: memoryview, offset: int) -> None:
+        store = self._store
+        if isinstance(store, bytearray):
+            buffer[:] = store[offset : offset + len(buffer)]
+        else:
+            store.read_at(buffer, offset)
 
 
 class Stream:

@@ -7,20 +7,48 @@ import select
 import stat
 import zlib
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from precond_cli.errors import InputError
+from precond_cli.errors import InputError, ResourceError, parameter
 from precond_cli.formats.storage.files import (
     PIECE,
     File,
     Readable,
+    Spool,
     cut_short,
     scratch_file,
     widen_pipe,
 )
 
 _READ_AHEAD = 4096
-MAX_TEXT_BYTES = 256 << 20
+_READ_AHEAD_IN_TEXT = 1 << 16
+_NOT_SPACE = re.compile(rb"\S")
+_FULL_SPOOL = 64 << 20
+
+
+class MemoryLimit(NamedTuple):
+    """For the few things that a reader has to hold whole."""
+
+    size: int | None = None
+
+    def require(self, needed: int, what: str) -> None:
+        if self.size is not None and needed > self.size:
+            raise ResourceError(
+                f"{what} needs more memory than the {self.size >> 20}M that is allowed",
+                hint=f"raise {parameter('max_memory')}, or save the array as .npy",
+            )
+
+
+class _Spools:
+    """Arrays share a spool, since there may be thousands. A full one goes with its last array."""
+
+    def __init__(self) -> None:
+        self._latest = Spool()
+
+    def __call__(self) -> Spool:
+        if self._latest.size >= _FULL_SPOOL:
+            self._latest = Spool()
+        return self._latest
 
 
 class Source:
@@ -31,7 +59,12 @@ class Source:
     def __init__(self, path: str) -> None:
         self.path = path
         self.position = 0
+        self.memory = MemoryLimit()
+        self.spool = _Spools()  # Gives the place for what is decoded from this input.
         self._ahead = bytearray()  # The bytes from the cursor on that have been read already.
+
+    def share_memory_with(self, other: "Source") -> None:
+        self.memory, self.spool = other.memory, other.spool
 
     def _fetch(self, count: int) -> bytes:
         """Up to `count` bytes that follow those read ahead; none at the end."""
@@ -77,16 +110,12 @@ class Source:
     def read_up_to(self, count: int) -> bytes:
         return self.read(len(self.peek(count)))
 
-    def read_text(self) -> str:
-        """All that is left, as UTF-8 with plain line ends."""
-        if len(data := self.peek(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
-            hint = "split it, or save a table as .npy"
-            raise InputError(f"text is limited to {MAX_TEXT_BYTES >> 20} MB", hint=hint)
-        self._drop(len(data))
-        try:
-            return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-        except UnicodeDecodeError:
-            raise InputError("this text is not UTF-8", hint="save it as UTF-8") from None
+    def skip_space(self) -> bool:
+        """Whether anything follows."""
+        while self.peek(1).isspace():
+            other = _NOT_SPACE.search(self._ahead)
+            self._drop(other.start() if other else len(self._ahead))
+        return bool(self._ahead)
 
     def match(self, pattern: re.Pattern[bytes], limit: int) -> re.Match[bytes] | None:
         """Match at the cursor, without waiting for a pipe to give more than it takes."""
@@ -95,14 +124,12 @@ class Source:
                 return None
         return found
 
-    def read_through(self, delimiter: bytes) -> bytes | None:
-        """Everything before the next `delimiter`, which is one byte and is dropped."""
-        searched = 0
-        while (end := self._ahead.find(delimiter, searched)) < 0:
-            searched = len(self._ahead)
-            if not self._read_ahead():
-                return None
-        return self.read(end + 1)[:-1]
+    def read_through(self, mark: bytes) -> bytes:
+        """The next bytes, as far as the first `mark` at most. Empty at the end."""
+        if not self._ahead:
+            self._read_ahead(_READ_AHEAD_IN_TEXT)
+        at = self._ahead.find(mark)
+        return self.read(len(self._ahead) if at < 0 else at + 1)
 
 
 class FileSource(Source):
@@ -117,6 +144,7 @@ class FileSource(Source):
         """Another cursor in the same file."""
         other = FileSource(self.path, self.data, reachable_by_path=self.reachable_by_path)
         other.position = position
+        other.share_memory_with(self)
         return other
 
     def read_range(self, offset: int, count: int) -> bytes:
@@ -177,7 +205,9 @@ class StreamSource(Source):
         while self._ahead or self._read_ahead(PIECE):
             file.write_at(self._ahead, self.position)
             self._drop(len(self._ahead))
-        return FileSource(self.path, file, reachable_by_path=False)
+        copy = FileSource(self.path, file, reachable_by_path=False)
+        copy.share_memory_with(self)
+        return copy
 
 
 class PipeSource(StreamSource):
@@ -200,6 +230,7 @@ class GzipSource(StreamSource):
         import gzip
 
         super().__init__(packed.path)
+        self.share_memory_with(packed)
         file: Any = SimpleNamespace(read=packed.read_up_to)
         self._unpacked = gzip.GzipFile(fileobj=file, mode="rb")
 

@@ -23,7 +23,14 @@ from precond_cli.formats.storage.files import (
 from precond_cli.formats.storage.source import FileSource
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # It ends with the lengths of two fields that follow it.
+_END_RECORD_SIZE = 22
+_HAS_DESCRIPTOR = 0x08  # A flag: the member's checksum and sizes follow its data.
+_DESCRIPTOR_SIZES = (12, 16, 20, 24)
 _BEST_DEFLATE_RATIO = 1032
+_SAVED_TWICE = (
+    "several saves may have gone into one file, as in a .distcp checkpoint: "
+    "save one dict of them all, or each to a file of its own"
+)
 
 
 @contextmanager
@@ -43,7 +50,32 @@ class Archive:
         self._lock = threading.Lock()  # ZipFile counts its open members without one.
         with _unzipping():
             self._zip = zipfile.ZipFile(source.data.raw)
-        self.members = [member for member in self._zip.infolist() if member.file_size]
+        self._require_every_byte_listed()
+        self.members = [member for member in self._zip.infolist() if not member.is_dir()]
+
+    def _require_every_byte_listed(self) -> None:
+        """zipfile reads the list at the file's end, and passes over whatever is not on it."""
+        end, gaps = 0, [0]
+        for member in sorted(self._zip.infolist(), key=lambda member: member.header_offset):
+            if member.header_offset - end not in gaps:
+                raise _unlisted(end, member.header_offset)
+            end = self.start_of(member) + member.compress_size
+            gaps = [0, *_DESCRIPTOR_SIZES] if member.flag_bits & _HAS_DESCRIPTOR else [0]
+        if self._zip.start_dir - end not in gaps:
+            raise _unlisted(end, self._zip.start_dir)
+        last_record = self.source.size - _END_RECORD_SIZE - len(self._zip.comment)
+        if self.source.read_range(last_record, 4) != b"PK\x05\x06":
+            raise InputError("more data follows the end of the zip file", hint=_SAVED_TWICE)
+
+    def start_of(self, member: zipfile.ZipInfo) -> int:
+        """Where its data begins."""
+        if not 0 <= member.header_offset <= self.source.size - _LOCAL_HEADER.size:
+            raise cut_short()
+        header = self.source.read_range(member.header_offset, _LOCAL_HEADER.size)
+        signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        if signature != b"PK\x03\x04":
+            raise InputError("the zip file is damaged: a member is not where its list says")
+        return int(member.header_offset + _LOCAL_HEADER.size + name_length + extra_length)
 
     @contextmanager
     def open(self, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
@@ -68,6 +100,13 @@ class Archive:
         return _CompressedMember(self, member, header_size)
 
 
+def _unlisted(start: int, stop: int) -> InputError:
+    if stop < start:
+        return InputError("the zip file is damaged: its members overlap")
+    cause = f"bytes {start:,} to {stop:,} of the zip file belong to nothing that it lists"
+    return InputError(cause, hint=_SAVED_TWICE)
+
+
 def read_exactly(stream: IO[bytes], count: int) -> bytes:
     if len(data := stream.read(count)) < count:
         raise cut_short()
@@ -83,12 +122,8 @@ class _StoredMember:
         self, archive: Archive, member: zipfile.ZipInfo, header_size: int, is_checked: bool
     ) -> None:
         source = archive.source
-        if not 0 <= member.header_offset <= source.size - _LOCAL_HEADER.size:
-            raise cut_short()
-        header = source.read_range(member.header_offset, _LOCAL_HEADER.size)
-        signature, *lengths = _LOCAL_HEADER.unpack(header)
-        self._start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        if signature != b"PK\x03\x04" or self._start + member.file_size > source.size:
+        self._start = archive.start_of(member)
+        if self._start + member.file_size > source.size:
             raise cut_short()
         self._file, self._member, self._header_size = source.data, member, header_size
         self._checked = not is_checked

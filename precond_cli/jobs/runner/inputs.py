@@ -1,7 +1,7 @@
 """The files that an operation opens."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
@@ -10,7 +10,7 @@ from typing import Any
 from precond_cli.errors import Notify
 from precond_cli.formats.addresses import parse_address
 from precond_cli.formats.base import StoredArray, is_same_file
-from precond_cli.formats.inputs import open_arrays
+from precond_cli.formats.inputs import exclusions_for, open_arrays
 from precond_cli.jobs.runner.masks import Labels, Mask
 from precond_cli.jobs.runner.minibatches import Batching, Reading
 from precond_cli.jobs.runner.pairing import Partners
@@ -26,6 +26,8 @@ class Inputs:
     cleanup: ExitStack
     notify: Notify
     on_links: Callable[[tuple[str, ...]], None]  # Hears of the files that an array links to.
+    memory: int
+    addresses: Sequence[str]  # The input, and its partner if it has one.
 
     def arrays(self, address: str, **wanted: Any) -> Iterator[StoredArray]:
         """At least one. The mask and the labels are tried on all of a container first."""
@@ -44,14 +46,20 @@ class Inputs:
                 yield ahead.popleft()
 
     def partners(self, address: str, *, min_dims: int = 2, are_results: bool = False) -> Partners:
-        arrays = self._opened(address, min_dims=min_dims)
-        return Partners(address, arrays, self.cleanup, are_results=are_results)
+        arrays = self._opened(address, min_dims=min_dims, prefers_matrices=are_results)
+        result_shape = self._result_shape if are_results else None
+        return Partners(address, arrays, self.cleanup, result_shape=result_shape)
+
+    def _result_shape(self, array: StoredArray) -> tuple[int, ...]:
+        return Batching.of(array, self.reading).result_shape
 
     def _opened(self, address: str, **wanted: Any) -> Iterator[StoredArray]:
         path, others = parse_address(address).path, [self.mask and self.mask.array, self.labels]
         wanted["in_other_use"] = [a.name for a in others if a and is_same_file(a.path, path)]
-        opened = open_arrays(address, notify=self.notify, excluded=self.reading.excluded, **wanted)
+        other_inputs = [other for other in self.addresses if other != address]
+        wanted["excluded"] = exclusions_for(self.reading.excluded, other_inputs)
+        opened = open_arrays(address, notify=self.notify, memory=self.memory, **wanted)
         for array in self.cleanup.enter_context(opened):
-            if array.files[1:]:
+            if len(array.files) > 1:
                 self.on_links(array.files[1:])
             yield array

@@ -1,9 +1,12 @@
 """What comes with the rows of a run: a mask, and labels."""
 
+import glob
+import math
 import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.errors import InputError, Notice, NoticeKind, Notify, error_context
@@ -46,7 +49,7 @@ class Mask:
 
     def require_fit(self, arrays: Sequence[Batching]) -> None:
         """Where it fits some of a file's arrays, the fault is the others'."""
-        misfits = _misfits(self._real.shape, arrays)
+        misfits = [array for array in arrays if not fits_rows(self._real.shape, array.row_shape)]
         if misfits and len(misfits) < len(arrays):
             flags = [f"--exclude {shlex.quote(each)}" for each in _patterns_for(misfits, arrays)]
             how = " ".join(flags) if len(flags) <= _MOST_FLAGS else "--exclude GLOB"
@@ -62,11 +65,12 @@ class Labels:
     """They serve every array whose rows they fit. They hold no open file."""
 
     def __init__(self, address: str) -> None:
-        self.address, [self.path] = address, files_named(address)
-        self._values, self.name = read_labels(address)
+        self.address = address
+        [self.path] = files_named(address)
+        self._values, self.name, self._empty_last_lines = read_labels(address)
 
     def check_fit(self, arrays: Sequence[Batching], notify: Notify) -> None:
-        if misfits := _misfits(self._values.shape, arrays):
+        if misfits := [array for array in arrays if self._count_for(array) is None]:
             text = f"labels of shape {self._values.shape} do not fit {_with_rows(misfits)}"
             if len(misfits) == len(arrays):
                 hint = "give one for each row, without a header; a table's column is FILE:NAME"
@@ -74,13 +78,19 @@ class Labels:
             notify(Notice(NoticeKind.SKIPPED, f"{self.address}: {text}"))
 
     def of(self, batching: Batching, number: int) -> Label | None:
-        if not fits_rows(self._values.shape, batching.row_shape):
+        if (count := self._count_for(batching)) is None:
             return None
-        return plain_label(self._values.flat[number % self._values.size])
+        return plain_label(self._values[np.unravel_index(number % count, self._values.shape)])
 
-
-def _misfits(shape: tuple[int, ...], arrays: Sequence[Batching]) -> list[Batching]:
-    return [array for array in arrays if not fits_rows(shape, array.row_shape)]
+    def _count_for(self, batching: Batching) -> int | None:
+        """How many labels these rows take. Empty last lines count as far as the rows need them."""
+        size, row_shape = self._values.size, batching.row_shape
+        if fits_rows(self._values.shape, row_shape):
+            return size
+        for count in (math.prod(row_shape), row_shape[-1]):
+            if size - self._empty_last_lines <= count < size:
+                return count
+        return None
 
 
 def _patterns_for(misfits: Sequence[Batching], arrays: Sequence[Batching]) -> Iterable[str]:
@@ -90,7 +100,8 @@ def _patterns_for(misfits: Sequence[Batching], arrays: Sequence[Batching]) -> It
     stems = {name[: end + 1] for name in others for end, mark in enumerate(name) if mark == "."}
     layers = {name: name[: name.rfind(".") + 1] for name in names}
     return dict.fromkeys(
-        f"{layer}*" if layer and layer not in stems else name for name, layer in layers.items()
+        f"{glob.escape(layer)}*" if layer and layer not in stems else name
+        for name, layer in layers.items()
     )
 
 

@@ -82,6 +82,7 @@ class Batching:
     shape: tuple[int, ...]
     stored_type: str
     reading: Reading
+    left_out: str = ""  # Of a table in text.
 
     @staticmethod
     def of(array: StoredArray, reading: Reading) -> "Batching":
@@ -90,7 +91,9 @@ class Batching:
             raise InputError(cause, where=array.label, hint="leave it out with --exclude")
         if RECORDED_BY in array.settings:
             reading = replace(reading, flatten=True)
-        return Batching(array.path, array.name, array.shape, array.stored_type, reading)
+        return Batching(
+            array.path, array.name, array.shape, array.stored_type, reading, array.left_out
+        )
 
     @property
     def label(self) -> str:

@@ -5,10 +5,8 @@ records and the repeats of one key pair by order, and two lone arrays are a pair
 left over.
 """
 
-import fnmatch
 import math
 import posixpath
-import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -20,8 +18,10 @@ from numpy.typing import NDArray
 
 from precond_cli.errors import InputError
 from precond_cli.formats.addresses import parse_address
-from precond_cli.formats.base import UNNAMED, StoredArray, stem_of
+from precond_cli.formats.base import StoredArray, stem_of
 from precond_cli.formats.inputs import spooled
+from precond_cli.formats.kaldi.keys import key_in_stack
+from precond_cli.formats.patterns import Pattern, bare
 from precond_cli.formats.result_file import FIELDS
 from precond_cli.formats.selection import listed
 from precond_cli.formats.storage.runs import rectangles
@@ -41,12 +41,19 @@ def look_ahead(
     arrays: Iterator[StoredArray], cleanup: ExitStack
 ) -> tuple[Iterator[StoredArray], bool]:
     """The same arrays, and whether there is only one. The first is copied if it is in a pipe."""
-    first, second = cleanup.enter_context(spooled(next(arrays))), next(arrays, None)
-    return chain([first], [second] if second else [], arrays), second is None
+    first = cleanup.enter_context(spooled(next(arrays)))
+    second = next(arrays, None)
+    if second is None:
+        return iter([first]), True
+    return chain([first, second], arrays), False
 
 
 class Partners:
-    """The second input. If it holds results, NAME also goes with NAME/P, or a P in its group."""
+    """The second input.
+
+    If it holds results, `result_shape` gives the shape of an array's P. NAME then also goes with
+    NAME/P, with a P in its group, or with the entries that an archive has for a stack.
+    """
 
     def __init__(
         self,
@@ -54,10 +61,12 @@ class Partners:
         arrays: Iterator[StoredArray],
         cleanup: ExitStack,
         *,
-        are_results: bool = False,
+        result_shape: Callable[[StoredArray], tuple[int, ...]] | None = None,
     ) -> None:
         self._address, self._unseen, self._cleanup = address, arrays, cleanup
-        self._are_results, self._open_part = are_results, _open_part_of(address)
+        self._result_shape = result_shape
+        self._are_results = result_shape is not None
+        self._open_part = _open_part_of(address)
         self._waiting: dict[str, deque[StoredArray]] = {}
         self._by_open_part: dict[str, str] = {}
         self._groups_with_P: set[str] = set()
@@ -98,7 +107,7 @@ class Partners:
         while self._look_further():
             pass
         if left := [array for array in self._left() if array not in ours]:
-            more = f", or with {len(left) - 1:,} more" if left[1:] else ""
+            more = f", or with {len(left) - 1:,} more" if len(left) > 1 else ""
             cause = f"nothing in {address} goes with this array{more}"
             raise InputError(cause, where=left[0].label, hint=_HINT)
 
@@ -107,7 +116,7 @@ class Partners:
             key = next(iter(self._waiting), None) if self._waiting or self._look_further() else None
             return None if key is None else self._take(array, key, array.name)
         name = _key(array)
-        names = [name, *[stem_of(array.path)] * (array.name is None)]
+        names = _names_of(array)
         parts = [] if open_part is None else [open_part]
         if self._are_results:
             names += [f"{name}/P", posixpath.join(posixpath.dirname(name), "P")]
@@ -115,7 +124,7 @@ class Partners:
         while True:
             keys = dict.fromkeys([*names, *(self._by_open_part.get(part, "") for part in parts)])
             found = [key for key in keys if key in self._waiting and self._could_pair(key, array)]
-            if found[1:]:
+            if len(found) > 1:
                 cause = (
                     f"both {found[0]} and {found[1]} in {self._address} could go with this array"
                 )
@@ -128,22 +137,24 @@ class Partners:
 
     def _as_entries(self, array: StoredArray) -> Pair | None:
         """The entries NAME-00, NAME-01 and so on, if that is what comes next for a stack."""
-        if not (self._are_results and array.shape[2:] and (self._waiting or self._look_further())):
+        if self._result_shape is None or len(array.shape) <= 2:
             return None
-        count = math.prod(array.shape[:-2])
-        digits = len(str(count - 1))
-        stems = _key(array), *[stem_of(array.path)] * (array.name is None)
-        stem = next((stem for stem in stems if f"{stem}-{0:0{digits}}" in self._waiting), None)
-        if stem is None:
+        if not (self._waiting or self._look_further()):
+            return None
+        leading = self._result_shape(array)[:-2]
+        count = math.prod(leading)
+        names = [name for name in _names_of(array) if key_in_stack(name, 0, count) in self._waiting]
+        if not names:
             return None
 
-        def entry(number: int) -> StoredArray:
-            while (key := f"{stem}-{number:0{digits}}") not in self._waiting:
+        def entry(index: int) -> StoredArray:
+            key = key_in_stack(names[0], index, count)
+            while key not in self._waiting:
                 if not self._look_further():
                     raise self._no_partner(array)
             return self._pop(key)
 
-        return Pair(array, _Joined(map(entry, range(count)), array.shape[:-2]), {}, array.name)
+        return Pair(array, _Joined(map(entry, range(count)), leading), {}, array.name)
 
     def _take(self, array: StoredArray, key: str, name: str | None) -> Pair:
         group, field = posixpath.split(key)
@@ -167,7 +178,8 @@ class Partners:
             self._in_pipe[-1] = self._cleanup.enter_context(spooled(self._in_pipe[-1]))
         if (array := next(self._unseen, None)) is None:
             return False
-        repeats = self._waiting.setdefault(key := _key(array), deque())
+        key = _key(array)
+        repeats = self._waiting.setdefault(key, deque())
         repeats.append(array)
         self._in_pipe = None if array.seekable else repeats
         if (part := self._open_part(array)) is not None:
@@ -191,38 +203,32 @@ class Partners:
         return not self._are_results or (is_matrix and not is_companion)
 
     def _was_their_mask(self, array: StoredArray) -> bool:
-        """Then it was not itself preconditioned."""
+        """Whether the result file records this array as its mask."""
         return str(self._settings.get("mask")).endswith((f":{_key(array)}", f":/{_key(array)}"))
 
     def _no_partner(self, array: StoredArray) -> InputError:
         left = [other.name for other in self._left()]
         cause = f"nothing in {self._address} goes with this array"
-        return InputError(
-            cause + f"; it has {listed(left)}" * bool(left), where=array.label, hint=_HINT
-        )
+        if left:
+            cause += f"; it has {listed(left)}"
+        return InputError(cause, where=array.label, hint=_HINT)
 
 
 def _key(array: StoredArray) -> str:
-    return unquote((array.name or UNNAMED).strip("/"))  # Writers encode what a format cannot hold.
+    # Writers encode what a format cannot hold.
+    return unquote(bare(array.name), errors="surrogateescape")
+
+
+def _names_of(array: StoredArray) -> list[str]:
+    """An array without a name also goes by its file's stem."""
+    if array.name is None:
+        return [_key(array), stem_of(array.path)]
+    return [_key(array)]
 
 
 def _open_part_of(address: str) -> Callable[[StoredArray], str | None]:
-    """From an array to the part of its name that the address's wildcards or group left open."""
-    pattern = (parse_address(address).pattern or "").strip("/")
-    if not pattern:
-        return lambda array: None
-    pieces = re.split(r"(\*|\?|\[!?\]?[^\]]*\])", pattern)
-    regex = "".join(
-        f"({fnmatch.translate(piece)[:-2]})" if i % 2 else re.escape(piece)
-        for i, piece in enumerate(pieces)
-    )
-    compiled = re.compile(f"{regex}(/.*)??", re.DOTALL)
-
-    def open_part(array: StoredArray) -> str | None:
-        match = compiled.fullmatch((array.name or UNNAMED).strip("/"))
-        return match and "*".join(match.groups()[:-1]) + (match.groups()[-1] or "")
-
-    return open_part
+    pattern = Pattern(parse_address(address).pattern or "")
+    return lambda array: pattern.open_part(array.name)
 
 
 class _Joined(StoredArray):
@@ -238,7 +244,9 @@ class _Joined(StoredArray):
 
     def read_into(self, out: NDArray[Any], row: int, column: int = 0) -> None:
         height = self.shape[-2]
-        for part, _, matrix, within in rectangles(slice(row, row + len(out)), height, False):
+        for part, _, matrix, within in rectangles(
+            slice(row, row + len(out)), height, can_span=False
+        ):
             if matrix == len(self._entries):
                 self._entries.append(next(self._unseen))
             entry, first = self._entries[matrix], self._entries[0]

@@ -77,7 +77,16 @@ def _run(
         groups = Groups(task.inputs, share_a_sequence=not containers)
         for address in task.inputs:
             with ExitStack() as cleanup:
-                inputs = Inputs(operation.reading, mask, operation.labels, cleanup, emit, on_links)
+                inputs = Inputs(
+                    reading=operation.reading,
+                    mask=mask,
+                    labels=operation.labels,
+                    cleanup=cleanup,
+                    notify=emit,
+                    on_links=on_links,
+                    memory=engine.memory,
+                    addresses=[address, task.partner] if task.partner else [address],
+                )
                 subjects = operation.subjects(address, task.partner, inputs)
                 items = engine.items(subjects, operation.cost)
                 _compute_and_write(operation, items, engine, outputs, groups.of_next_input(), emit)

@@ -1,0 +1,99 @@
+"""Text of any length, read in pieces of whole lines, as often as is needed."""
+
+import codecs
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precond_cli.errors import InputError
+from precond_cli.formats.storage.files import PIECE, Readable, Spool, read_bytes
+from precond_cli.formats.storage.source import MemoryLimit, Source
+
+MOST_PIPED_BYTES = 256 << 20
+_BYTES_AT_ONCE = 1 << 17  # As a list of short lines, they take ten times the room.
+_MEMORY_PER_CHARACTER = 40  # Of a line that has been split into cells of one digit.
+
+
+@dataclass(frozen=True)
+class Text:
+    data: Readable
+    start: int
+    stop: int
+    memory: MemoryLimit
+
+    def pieces(self, errors: str = "strict") -> Iterator[str]:
+        """Each is one line or more, with "\\n" between them, however the file ends its lines."""
+        begun = ""  # The line that is not complete yet.
+        for decoded in self._decoded(errors):
+            lines, line_end, rest = decoded.rpartition("\n")
+            if line_end:
+                yield begun + lines
+                begun = rest
+            else:
+                begun += rest
+                what = f"a line of {len(begun):,} characters or more"
+                if len(begun) > _BYTES_AT_ONCE:
+                    self.memory.require(_MEMORY_PER_CHARACTER * len(begun), what)
+        if begun:
+            yield begun
+
+    def lines(self, errors: str = "strict") -> Iterator[str]:
+        for piece in self.pieces(errors):
+            yield from piece.split("\n")
+
+    def _decoded(self, errors: str) -> Iterator[str]:
+        utf8 = codecs.getincrementaldecoder("utf-8-sig")(errors)
+        decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
+        for offset in range(self.start, self.stop, _BYTES_AT_ONCE):
+            count = min(_BYTES_AT_ONCE, self.stop - offset)
+            is_last = offset + count == self.stop
+            try:
+                yield decoder.decode(read_bytes(self.data, offset, count), final=is_last)
+            except UnicodeDecodeError:
+                raise InputError("this text is not UTF-8", hint="save it as UTF-8") from None
+
+
+def strings_of(parts: Iterable[list[str]]) -> NDArray[Any]:
+    """As one array, in which a short string takes a quarter of the room of Python's."""
+    strings = np.dtypes.StringDType()
+    return np.concatenate([np.array(part, strings) for part in chain([[]], parts)])
+
+
+def remaining_text(source: Source) -> Text:
+    if source.data.seekable:
+        return Text(source.data, source.position, source.whole_file().size, source.memory)
+    copy = Spool()
+    while piece := source.read_up_to(PIECE):
+        _append_within_limit(copy, piece, start=0)
+    return Text(copy, 0, copy.size, source.memory)
+
+
+def text_before(source: Source, mark: bytes) -> Text | None:
+    """The cursor moves past the mark, which is one byte. None if the input ends first."""
+    copy = None if source.data.seekable else source.spool()
+    start = source.position if copy is None else copy.size
+    length = 0
+    while piece := source.read_through(mark):
+        before = piece.removesuffix(mark)
+        length += len(before)
+        if copy is not None:
+            _append_within_limit(copy, before, start)
+        if piece.endswith(mark):
+            return Text(copy or source.data, start, start + length, source.memory)
+    return None
+
+
+def _append_within_limit(copy: Spool, piece: bytes, start: int) -> None:
+    """A small gzip file can unpack to more than any disk holds."""
+    if copy.size - start + len(piece) > MOST_PIPED_BYTES:
+        raise InputError(
+            f"from a pipe or gzip, the text of one table or matrix is limited to "
+            f"{MOST_PIPED_BYTES >> 20} MB, and this has not ended by then",
+            hint="unpack it to a file, or save it in a binary format",
+        )
+    copy.append(piece)

@@ -1,0 +1,6 @@
+"""Tables of numbers in text, as np.savetxt, pandas, R and spreadsheets write them.
+
+Every line is a comment, the header or a row, and every column is an index or data. Whatever could
+be either is refused. `lines` tells comments from the rest, `header` finds the header and the index,
+`read` parses the rows, and `faults` says why it could not.
+"""
