@@ -8,9 +8,10 @@ from tests.truth import ROOT
 
 PACKAGE = ROOT / "precond_cli"
 RANKS = {"errors": 0, "process": 0, "backends": 1, "fisher": 2, "landscape": 2, "formats": 2}
-RANKS |= {"devices": 3, "jobs": 4, "api": 5, "cli": 5, "torch": 6, "__init__": 6, "__main__": 6}
-HOMES = {"typer": "cli", "rich": "cli", "matplotlib": "cli", "cupy": "backends", "h5py": "formats"}
-HOMES |= {"torch": "torch"}
+RANKS |= {"devices": 3, "display": 3, "jobs": 4, "api": 5, "cli": 5, "torch": 6}
+RANKS |= {"__init__": 6, "__main__": 6}
+HOMES = {"typer": ["cli"], "rich": ["cli", "display"], "matplotlib": ["cli", "display"]}
+HOMES |= {"cupy": ["backends"], "h5py": ["formats"], "torch": ["torch"]}
 
 
 def faults(source, layer):
@@ -22,7 +23,8 @@ def faults(source, layer):
         for name in (prefix + alias.name for alias in node.names):
             top, inner, *_ = [*name.split("."), layer]
             is_upward = top == "precond_cli" and inner != layer and RANKS[inner] >= RANKS[layer]
-            if is_upward or not top or HOMES.get(top, layer) != layer:
+            uses_cli = (top, inner) == ("precond_cli", "cli") and layer not in ("cli", "__main__")
+            if is_upward or uses_cli or not top or layer not in HOMES.get(top, [layer]):
                 yield name
 
 

@@ -9,7 +9,8 @@ from precond_cli.cli import loss_options, options
 from precond_cli.cli.loss_options import CONTEXT_SETTINGS
 from precond_cli.cli.options import METHOD, OUTPUT, option
 from precond_cli.cli.plots import figures
-from precond_cli.cli.reports.report import notify, progress, wrote
+from precond_cli.cli.reports.report import notify, wrote
+from precond_cli.display.terminal import progress
 from precond_cli.errors import InputError
 
 __all__ = ["CONTEXT_SETTINGS", "EXAMPLE", "descend"]

@@ -11,6 +11,7 @@ from precond_cli.cli.loss_options import CONTEXT_SETTINGS
 from precond_cli.cli.options import METHOD, REPORT, option
 from precond_cli.cli.plots import figures
 from precond_cli.cli.reports.report import Report, notify, printable
+from precond_cli.display.pictures import drawing
 from precond_cli.errors import ExitCode, InputError, error_context
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ def hessian(
             from precond_cli.cli.plots.landscape import draw_result
             from precond_cli.formats.storage.atomic import Drafts
 
-            with Drafts(force=force) as drafts, figures.drawing(plot, drafts) as figure:
+            with Drafts(force=force) as drafts, drawing(plot, drafts) as figure:
                 draw_result(figure, loss, result, ranges if box else None)
     if expect is not None:
         _check(kinds, expect)
@@ -188,12 +189,16 @@ def _classify_dumps(
     run_job(job, reporter)
     reporter.finish()
     if plot is not None:
-        from precond_cli.cli.plots.landscape import draw_spectra
+        from precond_cli.display.spectra import draw_spectra
         from precond_cli.formats.storage.atomic import Drafts
 
-        with Drafts(force=force) as drafts, figures.drawing(plot, drafts) as figure:
+        with Drafts(force=force) as drafts, drawing(plot, drafts) as figure:
             axes = figure.add_subplot(title=printable(matrix))
-            draw_spectra(axes, reporter.first_points, reporter.kinds.total())
+            shown = [
+                (f"{printable(label)}: {point.kind.value}", point.eigenvalues)
+                for label, point in reporter.first_points
+            ]
+            draw_spectra(axes, shown, total=reporter.kinds.total())
     return reporter.kinds
 
 

@@ -8,9 +8,9 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.typing import ColorType
 
-from precond_cli.cli.plots import figures
 from precond_cli.cli.plots.landscape import draw_contours, draw_curve, title_of
 from precond_cli.cli.reports.descend import differences, label
+from precond_cli.display.pictures import drawing, legend_below
 from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.jobs.descend import Hyperparameters, Run, by_setting
 from precond_cli.landscape.arithmetic.floats import Array
@@ -48,7 +48,7 @@ def draw_runs(runs: Sequence[Run], path: str, drafts: Drafts) -> None:
     if not mapped and len(runs) > 1:
         endings = [_RATIOS, _HELD_OUT] if runs[0].held_out else [_RATIOS]
     panels = 2 if mapped else 1 + len(endings)
-    with figures.drawing(path, drafts, size=(2.5 + 4.3 * panels, 5)) as figure:
+    with drawing(path, drafts, size=(2.5 + 4.3 * panels, 5)) as figure:
         figure.suptitle(title_of(loss))
         curves = figure.add_subplot(1, panels, 1)
         for (setting, group), parts in zip(groups.items(), differences(groups), strict=True):
@@ -76,7 +76,7 @@ def draw_runs(runs: Sequence[Run], path: str, drafts: Drafts) -> None:
             for order, run in enumerate(runs):
                 _draw_path(axes, run, colours[run.setting], width=2.4 - 1.4 * order / len(runs))
         if len(groups) > 1:
-            figures.legend_below(figure)
+            legend_below(figure)
 
 
 def _draw_endings(

@@ -9,6 +9,7 @@ from matplotlib.colors import BoundaryNorm
 from matplotlib.figure import Figure
 
 from precond_cli.cli.reports.report import printable
+from precond_cli.display.spectra import draw_spectra
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.critical_points import DEFAULT_RANGE, CriticalPoints, Range
 from precond_cli.landscape.losses.loss import Loss
@@ -41,7 +42,7 @@ def draw_result(
     points = [*result.points, *(point.nearby for point in result.points if point.nearby)]
     if len(loss.variables) > 2:
         if result.box is None:
-            draw_spectra(axes, [("", points[0])], 1)
+            draw_spectra(axes, [(points[0].kind.value, points[0].eigenvalues)], total=1)
         else:
             _draw_ratios(axes, points)
         return
@@ -151,20 +152,3 @@ def _draw_ratios(axes: Axes, points: list[Point]) -> None:
         xlabel="minimum ratio (share of positive eigenvalues)", ylabel="loss", xlim=(-0.03, 1.03)
     )
     axes.grid(alpha=0.3)
-
-
-def draw_spectra(axes: Axes, shown: Sequence[tuple[str, Point]], total: int) -> None:
-    """The eigenvalues in order, for the first few of so many points, each with its label."""
-    for label, point in shown:
-        name = f"{printable(label)}: {point.kind.value}" if label else point.kind.value
-        ranks = range(1, len(point.eigenvalues) + 1)
-        axes.plot(ranks, point.eigenvalues, "o-", markersize=4, linewidth=0.8, label=f" {name}")
-    sizes = [abs(value) for _, point in shown for value in point.eigenvalues if value]
-    if sizes and max(sizes) > 100 * min(sizes):
-        floor = max(min(sizes), 1e-8 * max(sizes))
-        axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(floor)))
-        axes.yaxis.set_major_formatter("{x:g}")
-    axes.axhline(0, color="#777777", linewidth=0.8)
-    axes.locator_params(axis="x", integer=True)
-    axes.set(xlabel="rank", ylabel="eigenvalue")
-    axes.legend(title=f"the first {len(shown)} of {total:,}" if total > len(shown) else None)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.cli.plots.figures import drawing
 from precond_cli.cli.reports import describe
 from precond_cli.cli.reports.listing import Listing
 from precond_cli.cli.reports.report import printable
 from precond_cli.cli.reports.totals import Outlier, Totals
+from precond_cli.display.pictures import drawing
 from precond_cli.fisher.method import Method
 from precond_cli.formats.storage.atomic import Drafts
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from precond_cli.cli.plots.figures import drawing
 from precond_cli.cli.reports.report import counted, printable
+from precond_cli.display.pictures import drawing
 from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.jobs.runner.operation import Done
 from precond_cli.jobs.sweep import Swept

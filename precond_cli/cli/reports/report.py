@@ -3,19 +3,17 @@
 import json
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TextIO
 
+from precond_cli.display.terminal import console_of
 from precond_cli.errors import GpuError, InputError, Notice, PrecondError, error_context, spelled
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-_PATIENCE_SECONDS = 0.5
 _OBJECTS_AT_ONCE = 256
 _as_json = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
@@ -122,7 +120,7 @@ class Report:
             return
         if self.is_on_terminal:
             with self._writing():
-                _console(self._stream).print(printable(text), style=style)
+                console_of(self._stream).print(printable(text), style=style)
         else:
             self.write(printable(text) + "\n")
 
@@ -137,7 +135,7 @@ class Report:
         titles = headers and [printable(header) for header in headers]
         if self.is_on_terminal:
             with self._writing():
-                _print_rich_table(_console(self._stream), titles, cells)
+                _print_rich_table(console_of(self._stream), titles, cells)
             return
         lines = [titles, *cells] if titles else cells
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -151,13 +149,6 @@ def _inert(cell: object) -> object:
         return cell
     is_risky = cell.lstrip().startswith(("=", "+", "-", "@")) and len(cell) > 1
     return f"'{printable(cell)}" if is_risky else printable(cell)
-
-
-@cache
-def _console(stream: TextIO) -> "Console":
-    from rich.console import Console
-
-    return Console(file=stream, markup=False, highlight=False, emoji=False)
 
 
 def _print_rich_table(
@@ -178,35 +169,6 @@ def _print_rich_table(
     for row in rows:
         table.add_row(*row)
     console.print(Padding(table, (0, 0, 0, 2), expand=False))
-
-
-@contextmanager
-def progress(label: str, *, quiet: bool) -> Iterator[Callable[[float | None], None]]:
-    """Yield a function that takes the share done (None if unknown). Long work gets a bar."""
-    if quiet or not sys.stderr.isatty():
-        yield lambda share: None
-        return
-    shares: list[float | None] = [None]
-    finished = threading.Event()
-
-    def draw() -> None:
-        if finished.wait(_PATIENCE_SECONDS):
-            return
-        from rich.progress import Progress
-
-        console = _console(sys.stderr)
-        with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-            task = bar.add_task(label, total=None)
-            while not finished.wait(0.1):
-                bar.update(task, completed=shares[0], total=None if shares[0] is None else 1)
-
-    drawer = threading.Thread(target=draw, daemon=True)
-    drawer.start()
-    try:
-        yield partial(shares.__setitem__, 0)
-    finally:
-        finished.set()
-        drawer.join()
 
 
 def restore_cursor() -> None:

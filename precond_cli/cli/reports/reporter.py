@@ -11,6 +11,7 @@ from precond_cli.cli.reports.listing import Listing
 from precond_cli.cli.reports.ranges import Ranges
 from precond_cli.cli.reports.report import Report, counted, in_flags
 from precond_cli.cli.reports.table import Table
+from precond_cli.display.terminal import progress
 from precond_cli.errors import ExitCode, Notice, NoticeKind
 from precond_cli.jobs.runner.batch import Job
 from precond_cli.jobs.runner.operation import Done, Event, Figures, TaskResult
@@ -80,7 +81,7 @@ class Reporter(ABC, Generic[Figures]):
     def following(self, job: Job) -> Iterator[None]:
         self.tasks = len(job.tasks)
         self._keep_going = job.keep_going
-        with report.progress(self.activity, quiet=self.out.is_quiet) as self._show_progress:
+        with progress(self.activity, quiet=self.out.is_quiet) as self._show_progress:
             yield
 
     def receive(self, event: Event) -> None:

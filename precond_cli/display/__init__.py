@@ -1,0 +1,1 @@
+"""Progress bars and pictures, which the commands and `precond_cli.torch` both show."""
