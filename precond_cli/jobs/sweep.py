@@ -31,6 +31,10 @@ class Sweep(Operation[Swept]):
         figures = 200 * len(self.alphas)
         return CostModel(per_value=32, grams=5, columns=6, decomposes=True, extra_bytes=figures)
 
+    @property
+    def can_gather(self) -> bool:
+        return True
+
     def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Swept]:
         R = item.stack(backend)
         effects, squares = sweep(R, self.alphas)

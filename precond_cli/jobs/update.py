@@ -75,6 +75,10 @@ class Update(Operation[Figures]):
         delta = Field("delta", Per.MATRIX, _dtype(subject), delta_shape(X, G))
         return [delta, *(Field(name, Per.MATRIX) for name in LayerUpdate._fields[1:])]
 
+    @property
+    def can_gather(self) -> bool:
+        return True
+
     def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Figures]:
         stacks, dtype = (item.stack(backend, 0), item.stack(backend, 1)), _dtype(item.subject)
         if RECORDED_BY in item.subject.arrays[1].settings:

@@ -1,9 +1,11 @@
 """`verify`, as an operation of the runner: pair each R with its P, and judge them."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -128,8 +130,22 @@ class Verify(Operation[list[Finding]]):
         )
         return Computed(list(_findings(item, claim.method, tolerance, checks)), [checks.warnings])
 
+    @property
+    def can_gather(self) -> bool:
+        return True
+
+    def part_of(self, figures: list[Finding], minibatches: slice) -> list[Finding]:
+        start, stop = (
+            bisect_left(figures, at, key=attrgetter("ordinal"))
+            for at in (minibatches.start, minibatches.stop)
+        )
+        own = figures[start:stop]
+        return [finding._replace(ordinal=finding.ordinal - minibatches.start) for finding in own]
+
     def follow_up(self, item: WorkItem, figures: list[Finding], engine: Engine) -> list[Finding]:
-        for at, finding in enumerate(figures if len(item.readers) > 1 else ()):
+        if len(item.readers) == 1:  # There is no P to explain.
+            return figures
+        for at, finding in enumerate(figures):
             if finding.faults.keys() & {"error", "zero"} and self._explained < MOST_EXPLAINED:
                 self._explained += 1
                 why, _ = engine.compute(item, partial(_explain, item, finding))

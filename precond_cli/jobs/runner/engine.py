@@ -71,9 +71,13 @@ class WorkItem:
 
     def load(self, which: int = 0) -> NDArray[Any]:
         if which not in self._values:
-            with error_context(self.readers[which].array.label):
-                self._values[which] = self.readers[which].read_block(self.plan.backend, self.block)
+            self._values[which] = self.read(which)
         return self._values[which]
+
+    def read(self, which: int) -> NDArray[Any]:
+        reader = self.readers[which]
+        with error_context(reader.array.label):
+            return reader.read_block(self.plan.backend, self.block)
 
     def beside(self, name: str) -> NDArray[Any]:
         block = self.block

@@ -1,7 +1,8 @@
 """How the rows of a stored array become minibatches, and how results go back into its shape.
 
 Rows are numbered through the whole array. A *group* is the rows of one stored matrix, or all rows
-with --flatten, and --batch-size cuts each group into minibatches.
+with --flatten, and --batch-size cuts each group into minibatches. Where arrays are gathered into
+one block, the minibatches of each later one are numbered on from those of the first.
 """
 
 import math
@@ -162,7 +163,7 @@ class Batching:
     def indices(self, first: int, count: int) -> list[list[int]]:
         if not self.index_shape:
             return [[]]
-        at = np.unravel_index(np.arange(first, first + count), self.index_shape)
+        at = np.unravel_index(np.arange(first, first + count) % self.count, self.index_shape)
         indices: list[list[int]] = np.transpose(at).tolist()
         return indices
 
@@ -172,7 +173,8 @@ class Batching:
 
     def number(self, ordinal: Any, row: Any) -> Any:
         """Of a minibatch's row, through the whole array. Both may be arrays."""
-        return ordinal // self.batches_per_group * self.group_rows + self.first_row(ordinal) + row
+        group = ordinal % self.count // self.batches_per_group
+        return group * self.group_rows + self.first_row(ordinal) + row
 
     def place(self, number: int) -> list[int]:
         """Of a row, along the stored axes."""

@@ -95,6 +95,16 @@ class Operation(ABC, Generic[Figures]):
     def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Figures]:
         """In any thread. `write` is only for an item in panels, whose turn it then is."""
 
+    @property
+    def can_gather(self) -> bool:
+        """Whether small arrays of one shape may be computed as one block, and split after."""
+        return False
+
+    def part_of(self, figures: Figures, minibatches: slice) -> Figures:
+        """Of such a block's figures, those of one array. By default they are a record of arrays."""
+        part: Figures = _sliced(figures, minibatches)
+        return part
+
     def follow_up(self, item: WorkItem, figures: Figures, engine: Engine) -> Figures:
         """Work that has to go in the order of the items."""
         return figures
@@ -102,3 +112,11 @@ class Operation(ABC, Generic[Figures]):
     def record(self) -> dict[str, Scalar]:
         """The settings that a result file keeps."""
         return {}
+
+
+def _sliced(figures: Any, minibatches: slice) -> Any:
+    if isinstance(figures, dict):
+        return {name: values[minibatches] for name, values in figures.items()}
+    if isinstance(figures, tuple):
+        return type(figures)(*[_sliced(values, minibatches) for values in figures])
+    return None if figures is None else figures[minibatches]

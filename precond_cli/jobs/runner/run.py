@@ -13,10 +13,10 @@ from precond_cli.formats.outputs import Target, open_output
 from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.formats.storage.targets import refuse_inputs
 from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem, in_order
+from precond_cli.jobs.runner.gather import Gathered, Result, gathered, scattered
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.operation import (
-    Computed,
     Done,
     Emit,
     Operation,
@@ -105,22 +105,29 @@ def _compute_and_write(
 ) -> None:
     """Worker threads read and compute, while this one writes and reports, in order."""
 
-    def compute(
-        item: WorkItem, write: WritePanel | None = None
-    ) -> tuple[Computed[Any], str] | None:
-        if item.in_panels and not write:
-            return None  # It writes as it computes, so it waits for its turn.
-        return engine.compute(item, partial(operation.compute, item, write=write or _too_early))
+    def compute(item: WorkItem, write: WritePanel) -> Result:
+        return engine.compute(item, partial(operation.compute, item, write=write))
 
-    with closing(in_order(compute, items)) as results:
-        for item, result in results:
+    def compute_ahead(item: WorkItem) -> Result | None:
+        """None for what has to wait for its turn."""
+        if item.in_panels:  # It writes as it computes.
+            return None
+        try:
+            return compute(item, _too_early)
+        except PrecondError:
+            if isinstance(item, Gathered):  # One by one, the error will name its own array.
+                return None
+            raise
+
+    if operation.can_gather:
+        items = gathered(items)
+    with closing(in_order(compute_ahead, items)) as results:
+        for item, result in scattered(operation, results):
             subject, block = item.subject, item.block
             if block.first == 0:
                 fields, group = operation.fields(subject), group_of(subject)
                 writer = Writer(outputs, fields, operation.primary, group, item)
-            result = result or compute(item, writer.panels_of(item))
-            assert result
-            computed, device = result
+            computed, device = result or compute(item, writer.panels_of(item))
             writer.write(item, computed.values)
             figures = operation.follow_up(item, computed.figures, engine)
             place = subject.batchings, block.first, block.count
