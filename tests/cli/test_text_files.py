@@ -21,7 +21,8 @@ def test_tokens_that_begin_with_a_hash_keep_their_rows(precond):
     R, tokens = gaussian(6, 3).astype(float), ["the", "ott", "##er", "is", "eat", "##ing"]
     rows = [",".join([token, *map(str, row)]) for token, row in zip(tokens, R, strict=True)]
     Path("tokens.csv").write_text("\n".join([",a,b,c", *rows]))
-    precond("precondition", "tokens.csv", "-o", "P.npy")
+    card = precond("precondition", "tokens.csv", "-o", "P.npy").stdout
+    assert "6 rows × 3 columns, float64 (without the header in line 1, 1 index column)" in card
     assert worst_error(np.load("P.npy"), leave_one_out(R)) < 1e-12
 
 

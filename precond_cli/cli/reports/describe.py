@@ -33,6 +33,7 @@ def reading(batching: Batching) -> str:
         "flattened": settings.flatten and len(batching.shape) > 2,
         "ones appended": settings.append_ones,
         "masked": settings.mask,
+        f"without {batching.left_out}": batching.left_out,
     }
     applying = ", ".join(remark for remark, applies in remarks.items() if applies)
     return f"{size}, {batching.stored_type}" + (f" ({applying})" if applying else "")

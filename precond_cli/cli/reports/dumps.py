@@ -30,6 +30,8 @@ class DumpReporter(Reporter[list[Point]]):
         what = counted(batching.count, "Hessian") if batching.index_shape else "a Hessian"
         size = f"{batching.cols:,} × {batching.cols:,}"
         title = f"{batching.label}: {what} of {size}, {batching.stored_type}, {first.device}"
+        if batching.left_out:
+            title += f" (without {batching.left_out})"
         self.out.line(title, "bold")
         self._kinds_in_array.clear()
         self._doubt = ""
