@@ -20,7 +20,9 @@ class Address(NamedTuple):
         return self.specifier.rstrip(":").split(",")
 
     def __str__(self) -> str:
-        return self.specifier + self.path + f":{self.pattern}" * bool(self.pattern)
+        if self.pattern:
+            return f"{self.specifier}{self.path}:{self.pattern}"
+        return self.specifier + self.path
 
 
 def specifier_of(text: str) -> str:

@@ -53,6 +53,7 @@ class StoredArray(ABC):
     settings = NO_SETTINGS  # What a result file records.
     may_lack_values = False  # If so they read as NaN, and `require_present` must see what is used.
     is_in_sequence = False  # Of records, which may have no end.
+    is_text_or_gzip = False
     may_be_one_row = False  # For a vector, if its format writes a matrix of one row the same way.
     left_out = ""  # The parts of a table that are not values, as in "1 index column, 2 comments".
     read_text: Callable[[], Any] | None = None  # For a column of a table: its cells as typed.
@@ -93,9 +94,11 @@ class StoredArray(ABC):
         row, column = in_table(*divmod(int(is_nan.argmax()), values.shape[1]))
         if what := self.absence_at(row, column):
             *leading, row = (int(at) for at in np.unravel_index(row, self.shape[:-1] or 1))
-            place = f"row {row}, column {column}" if self.shape[1:] else f"position {column}"
+            place = f"row {row}, column {column}" if len(self.shape) > 1 else f"position {column}"
+            if leading:
+                place += f" of matrix {leading}"
             raise InputError(
-                f"{what} at {place}" + f" of matrix {leading}" * bool(leading),
+                f"{what} at {place}",
                 where=self.label,
                 hint="that is not data; rows that lack values can be left out with --mask",
             )
@@ -118,7 +121,9 @@ class UnusableArray(InputError):
         stored_type: str,
         read_text: Callable[[], Any] | None = None,
     ) -> "UnusableArray":
-        self.shape, self.stored_type, self.read_text = shape, stored_type, read_text
+        self.shape = shape
+        self.stored_type = stored_type
+        self.read_text = read_text
         return self
 
     def plain(self) -> InputError:
@@ -150,6 +155,7 @@ class Contents(NamedTuple):
     may_link: bool = False  # To other files.
     columns: Callable[[], Sequence[Entry]] = lambda: ()  # Of a table with a header.
     is_sequence: bool = False  # Of records, as against a container of named arrays.
+    is_gzip: bool = False
     # A sequence's `entries` can be gone through once. Outside a pipe, this looks ahead.
     names: Callable[[], Iterable[str | None]] = lambda: ()
 

@@ -1,7 +1,6 @@
 """From an address, FILE or FILE:NAME or `-`, to the arrays that it stands for."""
 
 import glob
-import math
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,12 +11,12 @@ import numpy as np
 
 from precond_cli.errors import InputError, Notify, PrecondError, error_context
 from precond_cli.formats.addresses import parse_address, refuse_command
-from precond_cli.formats.base import UNNAMED, Scalar, StoredArray
+from precond_cli.formats.base import UNNAMED, Scalar, StoredArray, table_shape
 from precond_cli.formats.patterns import Pattern
 from precond_cli.formats.registry import contents_of, open_unpacked
 from precond_cli.formats.selection import Selection, Wanted, listed
 from precond_cli.formats.storage.arrays import RawArray, element_in_memory
-from precond_cli.formats.storage.files import PIECE, bytes_of, scratch
+from precond_cli.formats.storage.files import PIECE, Spool, bytes_of
 
 
 def select(text: str, cleanup: ExitStack, wanted: Wanted) -> Selection:
@@ -33,12 +32,15 @@ def select(text: str, cleanup: ExitStack, wanted: Wanted) -> Selection:
 def files_behind(addresses: Iterable[str | None]) -> Iterator[str]:
     """The files that were named, and all that their arrays link to. Reading reports any faults."""
     for address in dict.fromkeys(filter(None, addresses)):
-        yield (path := parse_address(address).path)
+        path = parse_address(address).path
+        yield path
         if path == "-" or not os.path.isfile(path):
             continue
         with suppress(PrecondError, OSError), ExitStack() as cleanup:
             selection = select(address, cleanup, Wanted())
-            for entry in selection.chosen() if selection.contents.may_link else ():
+            if not selection.contents.may_link:
+                continue
+            for entry in selection.chosen():
                 with suppress(PrecondError):
                     yield from entry.load().files
 
@@ -110,20 +112,26 @@ def spooled(array: StoredArray) -> Iterator[StoredArray]:
     if array.seekable:
         yield array
         return
-    width, itemsize = array.shape[-1] if array.shape else 1, array.dtype.itemsize
-    size = math.prod(array.shape)
-    with closing(scratch(size * itemsize)) as store:
-        buffer = np.empty(min(size, PIECE // itemsize), array.dtype)
-        done = 0
-        while done < size:
-            row, column = divmod(done, width)
-            columns = min(len(buffer), width - column)
-            rows = min(len(buffer), size - done) // width if columns == width else 1
-            block = buffer[: rows * columns].reshape(rows, columns)
-            array.read_into(block, row, column)
-            store.write_at(bytes_of(block), done * itemsize)
-            done += block.size
-        copy = RawArray(store, 0, array.shape, element_in_memory(array))
-        copy.path, copy.name, copy.files = array.path, array.name, array.files
-        copy.settings = array.settings
-        yield copy
+    with closing(Spool()) as spool:
+        yield copied_to(spool, array)
+
+
+def copied_to(spool: Spool, array: StoredArray) -> StoredArray:
+    copy = RawArray(spool, spool.size, array.shape, element_in_memory(array))
+    copy.path = array.path
+    copy.name = array.name
+    copy.files = array.files
+    copy.settings = array.settings
+    height, width = table_shape(array.shape)
+    size = height * width
+    buffer = np.empty(min(size, PIECE // array.dtype.itemsize), array.dtype)
+    done = 0
+    while done < size:
+        row, column = divmod(done, width)
+        columns = min(len(buffer), width - column)
+        rows = min(len(buffer), size - done) // width if columns == width else 1
+        block = buffer[: rows * columns].reshape(rows, columns)
+        array.read_into(block, row, column)
+        spool.append(bytes_of(block))
+        done += block.size
+    return copy

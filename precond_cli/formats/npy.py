@@ -70,7 +70,9 @@ def read_header(read: Callable[[int], bytes]) -> Header:
 
 
 def _parse(text: str, size: int) -> Header:
-    code, order, shape = _TYPE.search(text), _ORDER.search(text), _SHAPE.search(text)
+    code = _TYPE.search(text)
+    order = _ORDER.search(text)
+    shape = _SHAPE.search(text)
     # A wrong length would shift every value, but it leaves more than padding after the brace.
     if not (code and order and shape and text.rstrip(" \n").endswith("}")):
         raise _damaged()

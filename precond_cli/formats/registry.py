@@ -98,10 +98,11 @@ def contents_of(source: Source, cleanup: ExitStack, *, is_script: bool = False) 
     fitting = (reader for reader in READERS if reader.recognises(source))
     if (reader := _SCRIPT if is_script else next(fitting, None)) is None:
         raise module("refusals").unreadable(source.path, source.peek(512))
+    is_gzip = isinstance(source, GzipSource)
     if reader.needs_file:
         source = source.whole_file()
         cleanup.callback(source.close)
     contents: Contents = module(reader.module).contents(source, cleanup)
     if reader.module == "hdf5.read":
         extent.require_nothing_after(source.whole_file())
-    return contents
+    return contents._replace(is_gzip=is_gzip)

@@ -27,7 +27,9 @@ class Wanted(NamedTuple):
 
 class Selection:
     def __init__(self, address: Address, contents: Contents, wanted: Wanted) -> None:
-        self.path, self.contents, self._wanted = address.path, contents, wanted
+        self.path = address.path
+        self.contents = contents
+        self._wanted = wanted
         self._asked = address.pattern
         self._pattern = Pattern(address.pattern or "")
         self._exclusions = [Pattern(text) for text in wanted.excluded]
@@ -42,7 +44,7 @@ class Selection:
                 for entry, found in self.judged():
                     if isinstance(found, StoredArray):
                         # Vectors beside the data may go unread.
-                        if found.fault and found.shape[1:]:
+                        if found.fault and len(found.shape) > 1:
                             found.fault.place_at(found.label)
                             raise found.fault
                         found_any = True
@@ -99,18 +101,22 @@ class Selection:
 
     def chosen(self) -> Iterable[Entry]:
         if not self._pattern.text:
-            if self._wanted.by_column and (columns := self.contents.columns()):
-                return columns
-        elif entry := self.contents.find(self._pattern.text):
+            self._meet_all_names(self._exclusions)
+            columns = self.contents.columns() if self._wanted.by_column else ()
+            return columns or self.contents.entries
+        if entry := self.contents.find(self._pattern.text):
+            self._meet_all_names(self._exclusions)
             return [entry]
-        globs = [each for each in (self._pattern, *self._exclusions) if each.may_be_glob]
-        if globs:
-            for name in self.names():
-                for pattern in globs:
-                    pattern.meet(name)
-        if not self._pattern.text:
-            return self.contents.entries
+        self._meet_all_names([self._pattern, *self._exclusions])
         return filter(self._matches, self.contents.entries)
+
+    def _meet_all_names(self, patterns: Sequence[Pattern]) -> None:
+        globs = [pattern for pattern in patterns if pattern.may_be_glob]
+        if not globs:
+            return
+        for name in self.names():
+            for pattern in globs:
+                pattern.meet(name)
 
     def names(self) -> Iterable[str | None]:
         """Of all the file's entries, unless they are still to come through a pipe."""
@@ -138,8 +144,11 @@ class Selection:
                 array.shape = (1, *array.shape)
             if reason := self._why_unusable(entry, array):
                 raise reason.described(array.shape, array.stored_type)
-        array.path, array.name, array.settings = self.path, entry.name, self.contents.settings
+        array.path = self.path
+        array.name = entry.name
+        array.settings = self.contents.settings
         array.files, array.is_in_sequence = (self.path, *array.files), self.contents.is_sequence
+        array.is_text_or_gzip |= self.contents.is_gzip
         return array
 
     def _why_unusable(self, entry: Entry, array: StoredArray) -> UnusableArray | None:

@@ -151,7 +151,7 @@ def test_ranges_as_in_kaldi(ranges, part):
 
 def test_keys_with_any_characters_read_back(precond):
     kept = ["b\u3000c", "\u00a0", "d\x85e\u2028", "f[0]", "g,h#"]
-    encoded = {"\ufeffa": "%EF%BB%BFa", "i j\n": "i%20j%0A", "k\x1c": "k%1C"}
+    encoded = {"\ufeffa": "%EF%BB%BFa", "i j\n": "i%20j%0A", "k\x1c": "k%1C", "[": "%5B"}
     names = [*encoded, *kept]
     np.savez("R.npz", **{name: gaussian(4, 3, seed=seed) for seed, name in enumerate(names)})
     precond("precondition", "R.npz", "-o", "ark,scp:P.ark,P.scp")

@@ -64,9 +64,11 @@ def test_an_empty_last_line_is_a_label_if_a_row_needs_it(text, expected):
     assert [labels.of(array, row) for row in range(3)] == expected
 
 
-def test_a_narrow_table_stays_within_the_limit(precond):
+def test_a_narrow_table_stays_within_the_limit_or_is_refused(precond):
     Path("narrow.csv").write_text("0.5,1\n2,0.3\n1,1.5\n" * 200_000)
-    assert precond.peak_megabytes("precondition", "narrow.csv", "--max-memory", "8M") < CEILING
+    command = ["precondition", "narrow.csv", "--max-memory", "8M"]
+    assert "600,000 rows needs 22M" in precond(*command, code=4).stderr
+    assert precond.peak_megabytes(*command, "--batch-size", 10_000) < CEILING
 
 
 def test_a_text_matrix_that_never_ends_is_refused_within_the_limit(precond):

@@ -93,6 +93,7 @@ def test_an_exact_name_wins_over_a_glob(name, suffix):
         assert [key.strip("/") for key in read_all(f"{path}:{name}")] == [exact]
         assert [key.strip("/") for key in read_all(path, excluded=[name])] == [other]
         assert len(read_all(f"{path}:ou*")) == 2
+        assert len(read_all(f"{path}:{other}", excluded=[name])) == 1
 
 
 def test_in_a_pipe_an_exact_name_wins_unless_it_comes_too_late():

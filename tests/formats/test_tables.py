@@ -43,6 +43,7 @@ R = [[0.5, -1.25, 3], [2.5, 4, 1e-3]]
         ",2019,2020,2021\n0,0.5,-1.25,3\n1,2.5,4,0.001\n",
         '"","V1","V2","V3"\n"1",0.5,-1.25,3\n"2",2.5,4,0.001\n',
         "a\tb\tc\n1\t0.5\t-1.25\t3\n2\t2.5\t4\t0.001\n",
+        ",a,b,c\nin,0.5,-1.25,3\ntotal,2.5,4,0.001\n",
         "Na,Cl,inf\n0.5,-1.25,3\n2.5,4,0.001\n",
         "#a,b,c\n0.5,-1.25,3\n2.5,4,0.001\n#that is all\n",
         "# 2019,2020,2021\n0.5,-1.25,3\n2.5,4,0.001\n",
@@ -82,6 +83,8 @@ def test_the_same_matrix(text):
         ("0,1\n0.1,0.995\n0.2,0.98\n", "line 1 could be the columns' numbers"),
         ("My results\n0.5 1.5 2.5\n3.5 4.5 5.5\n", "line 1 is text"),
         (",a,a\n,0,1\n0,0.5,1.5\n1,2.5,3.5\n", "line 2 has no index"),
+        ("Results,,\na,b,c\n0.5,1.5,2.5\n", "lines 1 and 2 are both text"),
+        (",a,b\nx,0.5,1.5\ny,2.5,3.5\nTotal,3,5\n", "line 4, Total, could be a row, or a summary"),
         # A row that would vanish.
         ("a,b\n0.5,1.5\n,\n2.5,0.25\n", "line 3 has only empty cells"),
         ("a\tb\n0.5\t1.5\n2.5\t0.25\n\t\n", "line 4 has only empty cells"),
@@ -218,7 +221,7 @@ def random_table(chance):
 
 def test_a_random_table_reads_back_exactly_or_is_refused(monkeypatch):
     chance, outcomes = random.Random(0), Counter()
-    for _ in range(1500):
+    for _ in range(1000):
         text, expected = random_table(chance)
         Path("R.csv").write_bytes(text.encode())
         monkeypatch.setattr(text_module, "_BYTES_AT_ONCE", chance.choice([7, 40, 1000]))

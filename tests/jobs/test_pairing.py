@@ -1,5 +1,6 @@
 """One rule pairs the arrays of `verify`, `update` and `hessian --gradient`."""
 
+import gzip
 import os
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.formats.forms import read_all
+from tests.formats.forms import kaldi_binary, read_all
 from tests.truth import gaussian, leave_one_out, worst_error
 
 STEPS = ("step2", "step10")
@@ -128,3 +129,11 @@ def test_an_excluded_name_is_no_glob_in_either_input(precond):
     [record] = precond.json("precondition", "names.npz", *options, "-o", "P.npz")
     assert record["name"] == "out0"
     assert len(precond.json("verify", "names.npz", "P.npz", *options)) == 1
+
+
+def test_a_gzip_file_in_another_order(precond):
+    arrays = {f"u{seed}": gaussian(6, 3, seed=seed) for seed in range(4)}
+    np.savez("R.npz", **arrays)
+    entries = [kaldi_binary(key, leave_one_out(R)) for key, R in arrays.items()]
+    Path("P.ark.gz").write_bytes(gzip.compress(b"".join(reversed(entries))))
+    assert len(precond.json("verify", "R.npz", "P.ark.gz")) == 4

@@ -5,8 +5,8 @@ import re
 from precond_cli.formats.base import UNNAMED
 from precond_cli.formats.result_file import name_bytes, name_text
 
-# What Kaldi forbids in a key, and a BOM, which a reader would drop from the start of a file.
-_NOT_IN_A_KEY = re.compile(rb"[\0- \x7f\xff]|^\xef\xbb\xbf")
+# What Kaldi forbids in a key, and what a reader would take for a BOM or the start of a matrix.
+_NOT_IN_A_KEY = re.compile(rb"[\0- \x7f\xff]|^\xef\xbb\xbf|^\[$")
 
 
 def key_of(name: str | None) -> str:

@@ -227,6 +227,7 @@ def _parse_text(text: Text, source: Source) -> StoredArray:
     is_vector = lines == rows == 1
     array = RawArray(spool, start, (columns,) if is_vector else (rows, columns), _TEXT)
     array.may_be_one_row = is_vector
+    array.is_text_or_gzip = True
     return array
 
 

@@ -100,7 +100,8 @@ class _Dump:
         width = len(rows[0])
         if not width or type(rows[0][0]) is not str or width * len(rows) > _MAX_PLACES:
             return None
-        self._places += width * len(rows) * is_nested
+        if is_nested:
+            self._places += width * len(rows)
         if all(
             type(r) in (list, tuple) and [*map(type, r[: width + 1])] == [str] * width for r in rows
         ):
@@ -145,7 +146,9 @@ class _Dump:
     def _view(
         self, key: str, dtype: np.dtype[Any], start: int, shape: Shape, strides: Shape
     ) -> StoredArray:
-        element, size, reach = element_of(dtype), math.prod(shape), span(shape, strides)
+        element = element_of(dtype)
+        size = math.prod(shape)
+        reach = span(shape, strides)
         if not size:
             raise UnusableArray(f"empty, of shape {shape}").described(shape, element.name)
         member = self._members.get(f"{self._folder}data/{key}")

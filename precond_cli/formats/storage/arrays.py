@@ -78,7 +78,9 @@ class TypedArray(StoredArray):
 
     def __init__(self, shape: Shape, element: Element) -> None:
         self.shape, self.element = shape, element
-        self.stored_type, self.dtype, self.rounding = element.name, element.dtype, element.rounding
+        self.stored_type = element.name
+        self.dtype = element.dtype
+        self.rounding = element.rounding
         self.step = element.step
 
     def read_into(self, out: NDArray[Any], row: int, column: int = 0) -> None:
@@ -131,7 +133,9 @@ class RawArray(TypedArray):
 
     def __init__(self, data: Readable, offset: int, shape: Shape, element: Element) -> None:
         super().__init__(shape, element)
-        self._data, self._offset, self.seekable = data, offset, data.seekable
+        self._data = data
+        self._offset = offset
+        self.seekable = data.seekable
 
     def fill(self, out: NDArray[Any], rows: range, columns: range) -> None:
         width = table_shape(self.shape)[1]

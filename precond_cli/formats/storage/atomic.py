@@ -36,7 +36,9 @@ class Draft:
     """An output in the making. Write through `file`, or by offset through `disk`."""
 
     def __init__(self, disk: DurableFile, name: str, target: str) -> None:
-        self.disk, self.name, self.target = disk, name, target
+        self.disk = disk
+        self.name = name
+        self.target = target
         self.folder = os.path.dirname(target) or "."
         self._file: io.BufferedRandom | None = None
 

@@ -176,6 +176,10 @@ class Spool:
         else:
             store.read_at(buffer, offset)
 
+    def close(self) -> None:
+        if isinstance(self._store, File):
+            self._store.close()
+
 
 class Stream:
     """A pipe or a device, written in order."""

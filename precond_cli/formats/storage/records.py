@@ -25,7 +25,9 @@ class Records:
         header: Callable[[int], bytes] = lambda index: b"",
         count: int = 1,
     ) -> None:
-        self.table, self.dtype, self.header = table_shape(shape), np.dtype(dtype), header
+        self.table = table_shape(shape)
+        self.dtype = np.dtype(dtype)
+        self.header = header
         self.rows_each = self.table[0] // max(count, 1)
         self.header_size = len(header(0))
         self.size = count * self.header_size + math.prod(shape) * self.dtype.itemsize
@@ -42,7 +44,9 @@ class RecordSink(ArraySink):
         records: Records,
         on_finish: Callable[[], None] = lambda: None,
     ) -> None:
-        self._target, self._offset, self._records = target, offset, records
+        self._target = target
+        self._offset = offset
+        self._records = records
         self._on_finish = on_finish
         self.seekable = target.seekable
 
@@ -89,7 +93,9 @@ class SequenceWriter(Writer):
     is_container = False
 
     def __init__(self, path: str, target: Writable, scratch_folder: str | None) -> None:
-        self.path, self.target, self._scratch_folder = path, target, scratch_folder
+        self.path = path
+        self.target = target
+        self._scratch_folder = scratch_folder
         self.size = 0
 
     @abstractmethod

@@ -90,7 +90,9 @@ class InputFiles:
 
 
 def refuse_inputs(outputs: Iterable[str], inputs: Sequence[str]) -> None:
-    for path in outputs if inputs else ():
+    if not inputs:
+        return
+    for path in outputs:
         with error_context(path):
             if not is_stream(path) and (status := status_of(path)):
                 InputFiles(inputs).refuse(status)

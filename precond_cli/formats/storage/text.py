@@ -28,34 +28,30 @@ class Text:
 
     def pieces(self, errors: str = "strict") -> Iterator[str]:
         """Each is one line or more, with "\\n" between them, however the file ends its lines."""
-        begun = ""  # The line that is not complete yet.
-        for decoded in self._decoded(errors):
-            lines, line_end, rest = decoded.rpartition("\n")
-            if line_end:
-                yield begun + lines
-                begun = rest
-            else:
-                begun += rest
-                what = f"a line of {len(begun):,} characters or more"
-                if len(begun) > _BYTES_AT_ONCE:
-                    self.memory.require(_MEMORY_PER_CHARACTER * len(begun), what)
-        if begun:
-            yield begun
-
-    def lines(self, errors: str = "strict") -> Iterator[str]:
-        for piece in self.pieces(errors):
-            yield from piece.split("\n")
-
-    def _decoded(self, errors: str) -> Iterator[str]:
         utf8 = codecs.getincrementaldecoder("utf-8-sig")(errors)
         decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
+        begun = ""  # The line that is not complete yet.
         for offset in range(self.start, self.stop, _BYTES_AT_ONCE):
             count = min(_BYTES_AT_ONCE, self.stop - offset)
             is_last = offset + count == self.stop
             try:
-                yield decoder.decode(read_bytes(self.data, offset, count), final=is_last)
+                decoded = decoder.decode(read_bytes(self.data, offset, count), final=is_last)
             except UnicodeDecodeError:
                 raise InputError("this text is not UTF-8", hint="save it as UTF-8") from None
+            if is_last:
+                yield (begun + decoded).removesuffix("\n")
+            elif "\n" in decoded:
+                lines, _, rest = decoded.rpartition("\n")
+                yield begun + lines
+                begun = rest
+            else:
+                begun += decoded
+                what = f"a line of {len(begun):,} characters or more"
+                self.memory.require(_MEMORY_PER_CHARACTER * len(begun), what)
+
+    def lines(self, errors: str = "strict") -> Iterator[str]:
+        for piece in self.pieces(errors):
+            yield from piece.split("\n")
 
 
 def strings_of(parts: Iterable[list[str]]) -> NDArray[Any]:

@@ -125,7 +125,9 @@ class _StoredMember:
         self._start = archive.start_of(member)
         if self._start + member.file_size > source.size:
             raise cut_short()
-        self._file, self._member, self._header_size = source.data, member, header_size
+        self._file = source.data
+        self._member = member
+        self._header_size = header_size
         self._checked = not is_checked
         self._checking = threading.Lock()
 
@@ -157,7 +159,9 @@ class _CompressedMember:
     seekable = True
 
     def __init__(self, archive: Archive, member: zipfile.ZipInfo, header_size: int) -> None:
-        self._archive, self._member, self._header_size = archive, member, header_size
+        self._archive = archive
+        self._member = member
+        self._header_size = header_size
         self._size = member.file_size - header_size
         self._unpacked: File | Memory | None = None
         self._unpacking = threading.Lock()

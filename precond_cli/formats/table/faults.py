@@ -1,6 +1,10 @@
-"""Why rows did not read: the first thing in them that is no part of a table of numbers."""
+"""What is wrong with rows that did not read, and with some that read but may be no data."""
 
 import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from precond_cli.errors import InputError
 from precond_cli.formats.table.cells import is_number, is_word, split_exactly
@@ -11,6 +15,7 @@ _DECIMAL_COMMA = re.compile(r"\d,\d")
 _SPACE_BETWEEN_DIGITS = re.compile(r"\d+\s+-?\d+")
 _FORTRAN_EXPONENT = re.compile(r"[-+]?\d*\.?\d+\.?(d[-+]?\d+|[-+]\d{3})", re.I)
 _SPLIT_NUMBER = re.compile(r"^ *(-0,\d+|-?\d+,0\d+(\.\d+)?) *$", re.MULTILINE)
+_SUMMARY_LABEL = re.compile(r"((grand )?totals?|sum|all|mean|average):?", re.I)
 _SHOWN = 40  # Characters.
 
 
@@ -29,6 +34,23 @@ def refuse_split_numbers(run: Run) -> None:
     if found := _SPLIT_NUMBER.search(text):
         number = run.first_number + text.count("\n", 0, found.start())
         raise _decimal_comma(f"line {number}", found[1])
+
+
+@np.errstate(all="ignore")
+def refuse_summary(
+    last: Line, lines: Lines, values: NDArray[Any], *, sums: NDArray[Any], count: int
+) -> None:
+    """A spreadsheet's last line of totals. `sums` are over all `count` rows, with that line."""
+    label = lines.cells(last.text)[0]
+    if not _SUMMARY_LABEL.fullmatch(label):
+        return
+    totals = sums - values
+    for summary in (totals, totals / (count - 1)):
+        if np.allclose(values, summary, rtol=0.01, atol=0.01):  # It may have been rounded.
+            raise InputError(
+                f"line {last.number}, {label}, could be a row, or a summary of the others",
+                hint="remove the line, or give it another label",
+            )
 
 
 def _fault_of_line(line: Line, lines: Lines, header: Header) -> InputError | None:

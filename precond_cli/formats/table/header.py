@@ -171,12 +171,18 @@ def _data_columns(names: list[str], header: Line, below: list[Line], lines: Line
         has_fractions = any(map(is_fraction, cells))
         is_index = column < named[0] and (not has_fractions or names[column].endswith(": 0"))
         is_line_end = column > named[-1] and not any(cells)
-        if not (is_index or is_line_end):
+        if is_index or is_line_end:
+            continue
+        if _are_names(lines.cells(below[0].text)):
             raise InputError(
-                f"line {header.number} gives column {column + 1} no name, so it could be an index, "
-                "or data",
-                hint="name the column or remove it; if the line is a title, remove that",
+                f"lines {header.number} and {below[0].number} are both text",
+                hint="a table has at most one line of names; remove a title",
             )
+        raise InputError(
+            f"line {header.number} gives column {column + 1} no name, so it could be an index, "
+            "or data",
+            hint="name the column or remove it; if the line is a title, remove that",
+        )
     if named[0] > 0 and rows and not rows[0][0] and rows[-1][0]:
         raise InputError(
             f"line {below[0].number} has no index, so it could be a second header, or a row",

@@ -13,7 +13,7 @@ from precond_cli.formats.table.cells import SPACES, is_fraction, is_number, spli
 _SEPARATORS = ("\t", ";", "|", ",", SPACES)  # A later one may stand inside the cells of an earlier.
 _LINES_SAMPLED = 100
 _FEWEST_SAMPLED = 3
-_CHARACTERS_SAMPLED = 1 << 18
+_CHARACTERS_SAMPLED = 1 << 15
 _EXCEL_SEPARATOR = re.compile(r"sep=.", re.I)
 _OCTAVE_TYPE = re.compile(r"# type: (?:global )?(.+)")
 _OCTAVE_TYPES_WITHOUT_ROWS = ("sparse", "diagonal", "permutation", "range")

@@ -15,11 +15,12 @@ from precond_cli.formats.storage.files import PIECE, Spool, bytes_of
 from precond_cli.formats.storage.source import Source
 from precond_cli.formats.storage.text import remaining_text, strings_of
 from precond_cli.formats.table.cells import SPACES, is_whole, split_exactly
-from precond_cli.formats.table.faults import first_fault, refuse_split_numbers
+from precond_cli.formats.table.faults import first_fault, refuse_split_numbers, refuse_summary
 from precond_cli.formats.table.header import header_of, refuse_numbering
 from precond_cli.formats.table.lines import Lines, Run
 
 _DOUBLE = element_of(np.dtype(np.float64))
+_FEWEST_SUMMED = 2
 _ROWS_SAMPLED = 1000
 _FEWEST_ROWS_SAMPLED = 8
 
@@ -33,6 +34,7 @@ class _Table:
     def __init__(self, lines: Lines) -> None:
         self._lines = lines
         self._header = header_of(lines)
+        self._first_cells = lines.cells(self._header.first_row.text)
         self._named = self._header.data if self._header.names else range(0)
 
     def matrix(self) -> StoredArray:
@@ -45,8 +47,9 @@ class _Table:
         sampled = min(rows, _ROWS_SAMPLED, max(PIECE // row_bytes, _FEWEST_ROWS_SAMPLED))
         top = np.empty((sampled, len(data)))
         array.read_into(top, 0)
-        refuse_numbering(self._header, self._lines.cells(self._header.first_row.text), top)
+        refuse_numbering(self._header, self._first_cells, top)
         array.left_out = self._left_out()
+        array.is_text_or_gzip = True
         return array
 
     def find(self, name: str) -> Entry | None:
@@ -128,8 +131,9 @@ class _Table:
             ]
         )
         delimiter = None if lines.separator == SPACES else lines.separator
-        begins_whole = is_whole(lines.cells(header.first_row.text)[0])
+        begins_whole = is_whole(self._first_cells[0])
         may_be_split = delimiter == "," and lines.width == 2 and begins_whole and not header.names
+        sums, count = np.zeros(len(wanted)), 0
         for run in self._runs():
             if may_be_split:
                 refuse_split_numbers(run)
@@ -143,7 +147,14 @@ class _Table:
                 raise first_fault(run, wanted, lines, header)
             self._refuse_second_header(run, rows)
             self._refuse_unnamed_values(run, rows["after"][:, header.data.stop - wanted.stop :])
+            if wanted.start:  # The rows may have labels.
+                with np.errstate(all="ignore"):
+                    sums += rows["values"].sum(axis=0)
+                count += len(rows)
             yield rows["values"]
+        if count > _FEWEST_SUMMED:
+            *_, last = run.lines()
+            refuse_summary(last, lines, rows["values"][-1], sums=sums, count=count)
 
     def _refuse_second_header(self, run: Run, rows: NDArray[Any]) -> None:
         """Where the names are numbers, the header of an appended table parses as a row."""
@@ -153,7 +164,7 @@ class _Table:
         suspects = []
         if header.line.text in run.texts:
             suspects.append(run.texts.index(header.line.text))
-        if header.data.start and self._lines.cells(header.first_row.text)[0]:
+        if header.data.start and self._first_cells[0]:
             for at in np.flatnonzero(rows["before"][:, 0] == "").tolist():
                 cells = self._lines.cells(run.texts[at])
                 if all(is_whole(cells[column]) for column in header.data):

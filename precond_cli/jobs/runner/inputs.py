@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from precond_cli.errors import Notify
+from precond_cli.errors import Notify, ResourceError
 from precond_cli.formats.addresses import parse_address
 from precond_cli.formats.base import StoredArray, is_same_file
 from precond_cli.formats.inputs import exclusions_for, open_arrays
 from precond_cli.jobs.runner.masks import Labels, Mask
 from precond_cli.jobs.runner.minibatches import Batching, Reading
 from precond_cli.jobs.runner.pairing import Partners
+from precond_cli.jobs.runner.plan import size_text
+
+_BYTES_PER_ROW = 80  # Such as γ and β, which are kept however small the panels are.
+_UNUSED_ALLOWANCE = 24 << 20  # Of what the manual allows Python and its libraries.
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Inputs:
 
     def arrays(self, address: str, **wanted: Any) -> Iterator[StoredArray]:
         """At least one. The mask and the labels are tried on all of a container first."""
-        arrays = self._opened(address, **wanted)
+        arrays = map(self._with_room_for_rows, self._opened(address, **wanted))
         if not (self.mask or self.labels):
             yield from arrays
             return
@@ -49,6 +53,21 @@ class Inputs:
         arrays = self._opened(address, min_dims=min_dims, prefers_matrices=are_results)
         result_shape = self._result_shape if are_results else None
         return Partners(address, arrays, self.cleanup, result_shape=result_shape)
+
+    def _with_room_for_rows(self, array: StoredArray) -> StoredArray:
+        """A small file of text or gzip can hold more rows than its user would expect."""
+        if not array.is_text_or_gzip or len(array.shape) < 2:
+            return array
+        rows = Batching.of(array, self.reading).batch
+        needed = rows * _BYTES_PER_ROW - _UNUSED_ALLOWANCE
+        if needed > self.memory:
+            raise ResourceError(
+                f"a matrix of {rows:,} rows needs {size_text(needed)} of memory for its figures "
+                f"of each row, and {size_text(self.memory)} is allowed",
+                where=array.label,
+                hint="raise --max-memory, or cut the rows into minibatches with --batch-size",
+            )
+        return array
 
     def _result_shape(self, array: StoredArray) -> tuple[int, ...]:
         return Batching.of(array, self.reading).result_shape

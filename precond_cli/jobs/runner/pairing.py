@@ -9,7 +9,7 @@ import math
 import posixpath
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -19,11 +19,12 @@ from numpy.typing import NDArray
 from precond_cli.errors import InputError
 from precond_cli.formats.addresses import parse_address
 from precond_cli.formats.base import StoredArray, stem_of
-from precond_cli.formats.inputs import spooled
+from precond_cli.formats.inputs import copied_to, spooled
 from precond_cli.formats.kaldi.keys import key_in_stack
 from precond_cli.formats.patterns import Pattern, bare
 from precond_cli.formats.result_file import FIELDS
 from precond_cli.formats.selection import listed
+from precond_cli.formats.storage.files import Spool
 from precond_cli.formats.storage.runs import rectangles
 
 COMPANIONS = ("gamma", "beta", "mask")
@@ -63,7 +64,9 @@ class Partners:
         *,
         result_shape: Callable[[StoredArray], tuple[int, ...]] | None = None,
     ) -> None:
-        self._address, self._unseen, self._cleanup = address, arrays, cleanup
+        self._address = address
+        self._unseen = arrays
+        self._cleanup = cleanup
         self._result_shape = result_shape
         self._are_results = result_shape is not None
         self._open_part = _open_part_of(address)
@@ -71,9 +74,12 @@ class Partners:
         self._by_open_part: dict[str, str] = {}
         self._groups_with_P: set[str] = set()
         self._in_pipe: deque[StoredArray] | None = None  # It ends with an array not yet read.
+        self._early = cleanup.enter_context(closing(Spool()))  # Arrays that a pipe gave too soon.
         self._look_further()
         [[first]] = self._waiting.values()
-        self._in_order, self._settings, self.first = first.name is None, first.settings, first
+        self._in_order = first.name is None
+        self._settings = first.settings
+        self.first = first
         while first.seekable and self._look_further():
             pass
 
@@ -174,8 +180,8 @@ class Partners:
 
     def _look_further(self) -> bool:
         """Go on to the next array. In a pipe, copy one that has not been asked for yet."""
-        if self._in_pipe:
-            self._in_pipe[-1] = self._cleanup.enter_context(spooled(self._in_pipe[-1]))
+        if self._in_pipe and not self._in_pipe[-1].seekable:
+            self._in_pipe[-1] = copied_to(self._early, self._in_pipe[-1])
         if (array := next(self._unseen, None)) is None:
             return False
         key = _key(array)
