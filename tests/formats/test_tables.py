@@ -73,6 +73,7 @@ def test_the_same_matrix(text):
         ("#N/A,1\n1.5,2\n3.5,4\n", "line 1, column 1 is not a number"),
         ("0.5,1,2\n2.5,4\n1.5,2,3\n", "line 2 has 2 cells"),
         ("0,1,2\n5,3,4\n7,1,1\n", "columns' numbers, or a row of data"),
+        ("sep=;\n", "text without a table"),
         # A header or a row.
         ("2019,2020,2021\n0.5,1.5,2.5\n3.5,4.5,5.5\n", "line 1 could be the columns' names"),
         ("2021,2020,2019\n5,1,2\n3,4,5\n", "line 1 could be the columns' names"),

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from typing import NamedTuple
 
 from precond_cli.errors import InputError
@@ -40,7 +41,7 @@ class Lines:
     def __init__(self, text: Text) -> None:
         self._text = text
         filled = (line for line in self._all() if line.text.strip())
-        plain = [line.text for line in _sample(line for line in filled if not _has_hash(line.text))]
+        plain = [line.text for line in _sample(filterfalse(_may_be_comment, filled))]
         if not plain:
             raise InputError("this is text without a table of numbers")
         self.separator, self.width = _shape_of(plain)
@@ -98,8 +99,7 @@ class Lines:
     def _is_in_table(self, line: Line) -> bool:
         if not line.text.strip():
             return self.separator == "\t" and "\t" in line.text  # A row of empty cells.
-        is_for_excel = line.number == 1 and _EXCEL_SEPARATOR.fullmatch(line.text)
-        if is_for_excel or (_has_hash(line.text) and not self._has_table_shape(line.text)):
+        if _is_for_excel(line) or (_has_hash(line.text) and not self._has_table_shape(line.text)):
             if line.number > self._last_comment:  # The text may be read more than once.
                 self.comments += 1
                 self._last_comment = line.number
@@ -121,6 +121,14 @@ class Lines:
 
 def _has_hash(line: str) -> bool:
     return line.lstrip(" ").startswith("#")
+
+
+def _is_for_excel(line: Line) -> bool:
+    return line.number == 1 and bool(_EXCEL_SEPARATOR.fullmatch(line.text))
+
+
+def _may_be_comment(line: Line) -> bool:
+    return _has_hash(line.text) or _is_for_excel(line)
 
 
 def _sample(lines: Iterable[Line]) -> list[Line]:
