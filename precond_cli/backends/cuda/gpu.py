@@ -1,5 +1,6 @@
 """CuPy's primitives: batched cuBLAS products, and the kernels of kernels.cu."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -67,9 +68,12 @@ class Gpu(Backend):
     def flops(self, *, is_single: bool) -> float:
         """Roughly the operations per second. Graphics cards have few float64 units."""
         device = cupy.cuda.Device(self._index)
-        facts, cores = device.attributes, _CORES_PER_SM.get(device.compute_capability, 128)
+        facts = device.attributes
+        cores = _CORES_PER_SM.get(device.compute_capability, 128)
         single = facts["MultiProcessorCount"] * cores * 1.5e9  # Half of the peak, at 1.5 GHz.
-        return float(single / (1 if is_single else facts["SingleToDoublePrecisionPerfRatio"]))
+        if is_single:
+            return float(single)
+        return float(single / facts["SingleToDoublePrecisionPerfRatio"])
 
     def usable_memory(self, limit: int) -> int:
         with self.active():
@@ -121,7 +125,7 @@ class Gpu(Backend):
     ) -> Array:
         if out is None:
             out = cupy.empty((*a.shape[:2], b.shape[2]), a.dtype)
-        blas.multiply(a, b, out, sign, add)
+        blas.multiply(a, b, out, sign=sign, add=add)
         return out
 
     def times_own_transpose(self, X: Array) -> Array:
@@ -153,8 +157,8 @@ class Gpu(Backend):
         count, n, _ = A.shape
         side, tile = next((side, tile) for side, tile in kernels.LEAF_SHAPES if side * tile >= n)
         kernel = _kernel(self._index, "leaf_inverse_factor", C_TYPES[A.itemsize], side, tile)
-        strides = A.strides[1] // A.itemsize, A.strides[0] // A.itemsize
-        kernel((count,), (side * side,), (A, W, np.int32(n), *strides))
+        stride, row_stride, _ = (each // A.itemsize for each in A.strides)
+        kernel((count,), (side * side,), (A, W, np.int32(n), row_stride, stride))
 
     def eigenvalues(self, K: Array) -> Array:
         return _joined(K, list(map(super().eigenvalues, _batches(K))))
@@ -166,8 +170,7 @@ class Gpu(Backend):
     def row_dots(self, R: Array, Y: Array) -> Array:
         count, n, cols = R.shape
         rows = count * n
-        lanes = min(_THREADS, 1 << (cols // 16).bit_length())
-        lanes = max(lanes, min(8, 1 << (cols - 1).bit_length()))
+        lanes = _lanes_for(cols)
         dots = cupy.empty((3, count, n))
         kernel = _kernel(self._index, "row_dots", C_TYPES[R.itemsize])
         kernel(_blocks(rows * lanes), (_THREADS,), (R, Y, dots, rows, cols, np.int32(lanes)))
@@ -177,7 +180,7 @@ class Gpu(Backend):
         P = cupy.empty(Y.shape, dtype)
         factors = 0 if factor is None else cupy.ascontiguousarray(factor)
         kernel = _kernel(self._index, "scale_rows", C_TYPES[Y.itemsize], C_TYPES[P.itemsize])
-        kernel(_blocks(-(-Y.size // 4)), (_THREADS,), (Y, factors, P, Y.size, Y.shape[-1]))
+        kernel(_blocks(math.ceil(Y.size / 4)), (_THREADS,), (Y, factors, P, Y.size, Y.shape[-1]))
         return P
 
 
@@ -191,8 +194,18 @@ def _joined(K: Array, parts: Sequence[Array]) -> Array:
     return cupy.stack(parts) if K.shape[-1] > _JACOBI_SIZE else cupy.concatenate(parts)
 
 
+def _lanes_for(cols: int) -> int:
+    """The threads that share a row: one for each 8 to 16 values, but up to 8 for a short row."""
+    for_its_length = min(_THREADS, _power_of_two_over(cols // 16))
+    return max(for_its_length, min(8, _power_of_two_over(cols - 1)))
+
+
+def _power_of_two_over(number: int) -> int:
+    return 1 << number.bit_length()
+
+
 def _blocks(threads: int) -> tuple[int]:
-    return (-(-threads // _THREADS),)
+    return (math.ceil(threads / _THREADS),)
 
 
 @cache

@@ -56,14 +56,16 @@ class Recordings:
         self._lock = threading.Lock()
 
     def run(self, key: Hashable, work: Work, R: Array) -> list[Array]:
-        key, recorded = (key, R.shape, R.dtype), self._own.recorded
+        key = key, R.shape, R.dtype
+        recorded = self._own.recorded
         with self._lock:
             if key not in recorded and self._is_worth_recording(key, R):
                 recorded[key] = None
                 with suppress(RuntimeError, MemoryError):  # A fault of the work itself shows below.
                     recorded[key] = recording = _Recording(work, R)
                     self._alive.add(recording)
-        return (recorded.get(key) or work)(R)
+        replay = recorded.get(key)
+        return work(R) if replay is None else replay(R)
 
     def _is_worth_recording(self, key: Hashable, R: Array) -> bool:
         """The first calls run unrecorded, since they may have to make kernels and handles."""

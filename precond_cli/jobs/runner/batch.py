@@ -63,21 +63,22 @@ def run_job(job: Job, listener: Listener, part_of: Drafts | None = None) -> None
     job = job._replace(resources=replace(job.resources, job_bytes=job_bytes))
     emit = listener.receive
     with listener.following(job):
-        engine = None if job.scheduler else Engine(job.resources, emit)
-        if job.out_dir:
-            with error_context(job.out_dir):
-                os.makedirs(job.out_dir, exist_ok=True)
-        to_do = _tasks_to_do(job, emit)
-        if engine:
-            _run_here(job.operation, to_do, engine, emit, part_of if len(job.tasks) == 1 else None)
-        else:
+        if job.scheduler:
             from precond_cli.jobs.runner.cluster import run_on_cluster
 
-            run_on_cluster(job._replace(tasks=to_do), emit)
+            tasks = _tasks_to_do(job, emit)
+            run_on_cluster(job.scheduler, job.operation, tasks, job.resources, emit)
+            return
+        engine = Engine(job.resources, emit)
+        tasks = _tasks_to_do(job, emit)
+        _run_here(job.operation, tasks, engine, emit, part_of if len(job.tasks) == 1 else None)
 
 
 def _tasks_to_do(job: Job, emit: Emit) -> list[Task]:
     """Before any work. The others, which are skipped or refused, get their results at once."""
+    if job.out_dir:
+        with error_context(job.out_dir):
+            os.makedirs(job.out_dir, exist_ok=True)
     addresses = [address for task in job.tasks for address in (*task.inputs, task.partner)]
     labels = job.operation.labels
     addresses += [job.operation.reading.mask, labels.address if labels else None, *job.protected]
@@ -140,26 +141,29 @@ def _run_here(
 ) -> None:
     """A large file gets all the threads, and small files get one each."""
     mask = Mask.load(operation.reading, emit)
-    sizes = [sum(map(file_size, files_named(*task.inputs))) for task in tasks]
-    small = min(SMALL_FILE, engine.memory // (FOOTPRINT_OF_FILE * engine.threads))
+    sizes = {task: sum(map(file_size, files_named(*task.inputs))) for task in tasks}
+    largest_small = min(SMALL_FILE, engine.memory // (FOOTPRINT_OF_FILE * engine.threads))
 
-    def alone(task: Task) -> list[Event]:
+    def is_small(task: Task) -> bool:
+        return 0 < sizes[task] <= largest_small  # A pipe's size is 0.
+
+    def on_one_thread(task: Task) -> list[Event]:
         events: list[Event] = []
         run_and_report(operation, task, mask, engine.for_one_thread(), events.append)
         return events
 
-    engine.bytes_ahead = sum(sizes)
+    engine.bytes_ahead = sum(sizes.values())
     with engine.limiting_blas():
-        for is_small, run in groupby(zip(tasks, sizes, strict=True), lambda t: 0 < t[1] <= small):
-            alike = list(run)
-            if is_small and len(alike) >= max(2, engine.threads):
+        for are_small, neighbours in groupby(tasks, is_small):
+            alike = list(neighbours)
+            if are_small and len(alike) >= max(2, engine.threads):
                 # Tiny files are bound by the GIL. A second thread only hides waits for the disk.
-                are_tiny = max(size for _, size in alike) < TINY_FILE
+                are_tiny = all(sizes[task] < TINY_FILE for task in alike)
                 workers = min(2, engine.threads) if are_tiny else engine.threads
-                for events in ordered_map(alone, (task for task, _ in alike), workers):
+                for events in ordered_map(on_one_thread, alike, workers):
                     for event in events:
                         emit(event)
             else:
-                for task, _ in alike:
+                for task in alike:
                     run_and_report(operation, task, mask, engine, emit, part_of)
-            engine.bytes_ahead -= sum(size for _, size in alike)
+            engine.bytes_ahead -= sum(sizes[task] for task in alike)

@@ -9,7 +9,6 @@ from precond_cli import process
 from precond_cli.errors import InputError, PrecondError, ResourceError, install_hint
 from precond_cli.formats.addresses import files_named, parse_address
 from precond_cli.formats.storage.targets import is_stream
-from precond_cli.jobs.runner.batch import Job
 from precond_cli.jobs.runner.engine import SHARE_OF_ALLOCATION, Engine
 from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.minibatches import Reading
@@ -18,8 +17,9 @@ from precond_cli.jobs.runner.plan import Resources
 from precond_cli.jobs.runner.run import run_and_report
 
 
-def run_on_cluster(job: Job, emit: Emit) -> None:
-    address, tasks = job.scheduler, job.tasks
+def run_on_cluster(
+    address: str, operation: Operation[Any], tasks: list[Task], resources: Resources, emit: Emit
+) -> None:
     try:
         import distributed
     except ImportError as error:
@@ -27,8 +27,9 @@ def run_on_cluster(job: Job, emit: Emit) -> None:
         raise ResourceError("--scheduler needs Dask", hint=hint) from error
     dask: Any = distributed
     travelling = [_with_absolute_paths(task) for task in tasks]
-    reading = job.operation.reading
-    reading = replace(reading, mask=reading.mask and _absolute(reading.mask))
+    reading = operation.reading
+    if reading.mask:
+        reading = replace(reading, mask=_absolute(reading.mask))
     try:
         client = dask.Client(address, set_as_default=False)
     except ValueError as error:
@@ -36,10 +37,8 @@ def run_on_cluster(job: Job, emit: Emit) -> None:
     except OSError as error:
         raise ResourceError("no Dask scheduler answers", where=address) from error
     with client:
-        parcels = [
-            _Parcel(job.operation, reading, job.resources, task).sealed() for task in travelling
-        ]
-        key = type(job.operation).__name__.lower()
+        parcels = [_Parcel(operation, reading, resources, task).sealed() for task in travelling]
+        key = type(operation).__name__.lower()
         futures = client.map(pickle.loads, parcels, key=key, pure=False)
         for task, future in zip(tasks, futures, strict=True):
             for event in _events(dask, task, future):
@@ -85,8 +84,9 @@ def _absolute(text: str) -> str:
 
 def _with_absolute_paths(task: Task) -> Task:
     targets = tuple(target._replace(path=_absolute(target.path)) for target in task.targets)
-    inputs, partner = tuple(map(_absolute, task.inputs)), task.partner and _absolute(task.partner)
-    return Task(inputs, targets, task.force, partner, may_be_retry=True)
+    inputs = tuple(map(_absolute, task.inputs))
+    partner = _absolute(task.partner) if task.partner else None
+    return Task(inputs, targets, force=task.force, partner=partner, may_be_retry=True)
 
 
 def _as_typed(event: Event, task: Task) -> Event:
