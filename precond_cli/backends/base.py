@@ -37,7 +37,7 @@ class ChainSettings(NamedTuple):
 
 
 class Chained(NamedTuple):
-    """What `Backend.chain` finds besides P: five values for each row, and three of shape (B, 1)."""
+    """What `Backend.chain` finds besides P: five values for each row, and four of shape (B, 1)."""
 
     rr: Array
     h: Array
@@ -47,6 +47,7 @@ class Chained(NamedTuple):
     trace: Array
     mu: Array
     scale: Array
+    roundings_by_norm: Array  # As `roundings`, for the matrix as a whole.
 
 
 class Triangular(Enum):

@@ -50,6 +50,11 @@ def roundings_in_sums(N: int, D: int) -> float:
     return float(terms**0.5)
 
 
+def squared_error_of_u(xp: Any, error: Numbers, u_squared: Numbers) -> Numbers:
+    """From a row's relative error. A row too small to be squared adds nothing."""
+    return (error * xp.sqrt(u_squared)) ** 2
+
+
 def length_of_y(xp: Any, yy: Numbers) -> Numbers:
     """Never zero, so that it can divide."""
     return xp.sqrt(yy) + _TINY

@@ -49,9 +49,9 @@ LEAST_SPARE_MEMORY = 256 << 20  # With less, what the kernels take is better spe
 def seconds_saved(N: int, D: int) -> float:
     """By the kernels, on one matrix and one core. Fitted to the benchmark's stacks."""
     n = min(N, D)
-    if not 8 < n <= LARGEST_SIDE:
+    if not 3 <= n <= LARGEST_SIDE:
         return 0.0
-    return 4e-7 * min(n - 8, 20) + 3.5e-9 * N * D + 4.5e-11 * min(n, 512) ** 3
+    return 4e-7 * min(n, 20) + 3.5e-9 * N * D + 4.5e-11 * min(n, 512) ** 3
 
 
 def _log(notice: Notice) -> None:

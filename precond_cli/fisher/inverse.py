@@ -43,16 +43,25 @@ class InverseFacts(ABC):
     def error(self, rows: slice, weights: Weights) -> Array:
         """An estimate of each row's relative error."""
 
+    def error_by_norm(self, weights: Weights) -> Array:
+        """The same for each whole matrix, of shape (B, 1)."""
+        xp, squares = self.R.backend.xp, weights.squares_of_U()
+        errors = formulas.squared_error_of_u(xp, self.error(slice(None), weights), squares)
+        return xp.sqrt(errors.sum(axis=1, keepdims=True) / squares.sum(axis=1, keepdims=True))
+
 
 class ChainedFacts(InverseFacts):
     """`Backend.chain` keeps no S. It gives the estimate of `CholeskyInverse` instead."""
 
     def __init__(self, R: Stack, chained: Chained) -> None:
         super().__init__(R, chained.trace, chained.mu)
-        self._roundings = chained.roundings
+        self._chained = chained
 
     def error(self, rows: slice, weights: Weights) -> Array:
-        return self.rounding * self._roundings[:, rows]
+        return self.rounding * self._chained.roundings[:, rows]
+
+    def error_by_norm(self, weights: Weights) -> Array:
+        return self.rounding * self._chained.roundings_by_norm
 
 
 class Inverse(InverseFacts):

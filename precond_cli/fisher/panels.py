@@ -68,6 +68,11 @@ class Solution(NamedTuple):
             P[self.unchanged] = S.R.backend.convert(panel.X[self.unchanged], dtype)
         return P, weights
 
+    def without_weights(self) -> "Solution":
+        """A tall R's panels can each find their own again, which saves 32 bytes a row."""
+        R = self.S.R
+        return self if R.is_whole or R.is_wide else self._replace(measured=None)
+
     def mend(self, rows: slice, weights: Weights) -> list[Redone]:
         return mend(self.S, rows, weights, self.method, self.unchanged)
 

@@ -53,7 +53,7 @@ def solve(
     backend, (_, N, D) = R.backend, R.shape
     if max(N, D) <= SINGLE_LENGTH and is_single_worth_trying(R, method):
         tried = attempt(R.in_single(), method, dtype, out)
-    elif len(R.lone) or not (_is_chained(R, method) or is_routine(N, D, method)):
+    elif not is_usual(R, method):
         return solve_with_checks(R, method, dtype, out)
     elif may_recur and R.real is None and not backend.is_host:
         tried = _recurring_attempt(R, method, dtype)
@@ -75,13 +75,23 @@ def solve(
 
 def attempt(R: Stack, method: Method, dtype: DTypeLike, out: Array = None) -> Attempt:
     """It never waits for the device."""
-    steps = chained if _is_chained(R, method) else _step_by_step
-    result = steps(R, method, dtype, out)
+    result = unchecked(R, method, dtype, out)
     trusted = is_trusted(result, method)
     found = diagnose(result.S, result.weights, result.scale, method)
     return Attempt(
         result.P, found.gamma, found.beta, found.lam, found.scale, found.row_squares, trusted
     )
+
+
+def unchecked(R: Stack, method: Method, dtype: DTypeLike, out: Array = None) -> Unchecked:
+    steps = _chained if _is_chained(R, method) else _step_by_step
+    return steps(R, method, dtype, out)
+
+
+def is_usual(R: Stack, method: Method) -> bool:
+    """Whether float64 is better tried at once and judged after, than checked as it goes."""
+    _, N, D = R.shape
+    return len(R.lone) == 0 and (_is_chained(R, method) or is_routine(N, D, method))
 
 
 def is_trusted(result: Unchecked, method: Method) -> Array:
@@ -119,8 +129,8 @@ def _is_chained(R: Stack, method: Method) -> bool:
     return not method.decomposes and R.backend.can_chain(R.shape[1], R.shape[2])
 
 
-def chained(R: Stack, method: Method, dtype: DTypeLike, out: Array = None) -> Unchecked:
-    """The steps of `core.py` in one call, for a back end that `can_chain` R."""
+def _chained(R: Stack, method: Method, dtype: DTypeLike, out: Array) -> Unchecked:
+    """The same steps, in one call of the back end."""
     P = R.backend.empty(R.shape, dtype) if out is None else out
     settings = ChainSettings(
         alpha=method.alpha or 0.0,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from precond_cli.backends.base import Array, Backend
+from precond_cli.backends.formulas import row_factor
 from precond_cli.errors import NumericalError, error_context, parameter
 from precond_cli.fisher.core import shift
 from precond_cli.fisher.diagnostics import as_lambda
@@ -19,13 +20,13 @@ from precond_cli.fisher.mend import is_in_range
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import Solution, prepare
 from precond_cli.fisher.refine import directions, norms
-from precond_cli.fisher.solve import Unchecked, chained, is_trusted
+from precond_cli.fisher.solve import Unchecked, is_trusted, is_usual, unchecked
 from precond_cli.fisher.stack import Panel, Stack
 
 RowsOf = Callable[[slice], tuple[Array, Array, Weights]]  # These rows of R as stored, and of P.
 # For the estimated error of a whole side, by norm. Δ is then right to about 1e-6 of its own.
 _DOUBT_IN_SINGLE = 4e-6
-_MOST_ROWS_IN_SINGLE = 1 << 14
+_LONGEST_IN_SINGLE = 1 << 14
 
 
 class LayerUpdate(NamedTuple):
@@ -116,22 +117,23 @@ def sum_layer(X: Stack, G: Stack, method: Method, *, with_plain: bool = False) -
 
 
 def _at_once(X: Stack, G: Stack, method: Method, *, with_plain: bool) -> Summed | None:
-    """The usual case, if the back end can chain both sides and their results can be trusted."""
-    backend, N = X.backend, X.shape[1]
-    for R in (X, G):
-        if len(R.lone) or not (R.is_whole and backend.can_chain(N, R.shape[2])):
-            return None
-    is_single = method.tries_single and N <= _MOST_ROWS_IN_SINGLE
+    """The usual case on the host, if the results of both sides can be trusted."""
+    backend = X.backend
+    if not (backend.is_host and X.is_whole and G.is_whole):
+        return None
+    if not (is_usual(X, method) and is_usual(G, method)):
+        return None
+    is_single = method.tries_single and max(*X.shape[1:], G.shape[2]) <= _LONGEST_IN_SINGLE
     A = _trusted_side(X, method, is_single=is_single)
     B = A and _trusted_side(G, method, is_single=is_single)
     if not (A and B):
         return None
-    squares = A.weights.squares_of_U() * B.weights.squares_of_U()
-    lengths = np.sqrt(squares).sum(axis=1, keepdims=True) * (A.scale * B.scale * (X.N - 1) ** 2)
+    product = backend.transposed_product(B.P, A.P)
+    lengths = np.vecdot(_row_lengths(A), _row_lengths(B))
     return Summed(
-        product=backend.transposed_product(B.P, A.P),
-        scale=np.ones(len(lengths)),
-        lengths=lengths[:, 0],
+        product=product,
+        scale=np.ones(len(product)),
+        lengths=lengths,
         input_squares=A.weights.rr,
         gradient_squares=B.weights.rr,
         plain=_plain(backend, X.whole.stored, G.whole.stored) if with_plain else None,
@@ -140,15 +142,18 @@ def _at_once(X: Stack, G: Stack, method: Method, *, with_plain: bool) -> Summed 
 
 def _trusted_side(R: Stack, method: Method, *, is_single: bool) -> Unchecked | None:
     if is_single:
-        side = chained(R.in_single(), method, np.float32)
+        side = unchecked(R.in_single(), method, np.float32)
         # A sum over the rows need not have its shortest ones right.
-        squares = side.weights.squares_of_U()
-        errors = side.S.error(slice(None), side.weights)
-        is_accurate = np.vecdot(errors, errors * squares) <= _DOUBT_IN_SINGLE**2 * squares.sum(1)
-        if is_accurate.all() and is_in_range(side.S, method).all():
+        is_accurate = side.S.error_by_norm(side.weights) <= _DOUBT_IN_SINGLE
+        if (is_accurate & is_in_range(side.S, method)).all():
             return side
-    side = chained(R, method, np.float32 if is_single else np.float64)
+    side = unchecked(R, method, np.float32 if is_single else np.float64)
     return side if is_trusted(side, method).all() else None
+
+
+def _row_lengths(side: Unchecked) -> Array:
+    """‖p_n‖."""
+    return row_factor(side.weights.beta, side.scale, side.S.R.N) * np.sqrt(side.weights.yy)
 
 
 def _with_checks(X: Stack, G: Stack, method: Method, *, with_plain: bool) -> Summed:
@@ -226,5 +231,13 @@ def _rows_of(solution: Solution) -> RowsOf:
 
 
 def _angle(backend: Backend, A: Array, B: Array) -> Array:
-    xp, (u, v) = backend.xp, (directions(M.reshape(len(M), -1)) for M in (A, B))
+    """Between each matrix of A and that of B, in degrees."""
+    xp = backend.xp
+    a, b = A.reshape(len(A), -1), B.reshape(len(B), -1)
+    if backend.is_host:  # The cosine takes three passes and not fourteen, and is usually as good.
+        lengths = np.stack([norms(a), norms(b)])
+        cosine = np.vecdot(a, b) / lengths.prod(axis=0)
+        if ((lengths > 1e-100) & (lengths < 1e100) & (abs(cosine) < 0.9999)).all():
+            return np.degrees(np.arccos(cosine))
+    u, v = directions(a), directions(b)
     return xp.degrees(2 * xp.arctan2(norms(u - v), norms(u + v)))  # Exact near zero too.

@@ -125,7 +125,7 @@ class Verify(Operation[list[Finding]]):
             claim.method,
             tolerance,
             checked=_checked_rows(self._rows, item),
-            stored={name: item.beside(name) for name in claim.beside if name != "mask"},
+            stored={name: partial(item.beside, name) for name in claim.beside if name != "mask"},
             own_dtype=dtype,
         )
         return Computed(list(_findings(item, claim.method, tolerance, checks)), [checks.warnings])

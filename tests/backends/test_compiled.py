@@ -107,6 +107,7 @@ def test_the_chain_is_the_steps_with_their_error_estimate(compiled, shape, dtype
     _, weights = draft(S, stack.whole)
     expected = weights._asdict() | {"trace": S.trace, "mu": S.mu}
     expected["roundings"] = S.error(stack.whole.rows, weights) / S.rounding
+    expected["roundings_by_norm"] = S.error_by_norm(weights) / S.rounding
     for name, values in expected.items():
         np.testing.assert_allclose(getattr(found, name), values, rtol=tolerance, err_msg=name)
 

@@ -49,6 +49,13 @@ def test_a_long_stack_with_a_slow_reader_behind_it(precond, source):
     assert peak < CEILING  # R takes 154 MB.
 
 
+def test_verify_keeps_little_for_each_of_millions_of_rows(precond):
+    np.save("R.npy", gaussian(2000000, 3))
+    precond("precondition", "R.npy", "--rescale", "-o", "P.h5")
+    peak = precond.peak_megabytes("verify", "R.npy", "P.h5", "--threads", 1, *LIMIT)
+    assert peak < CEILING + 2 * 32  # Bytes a row.
+
+
 def test_update_streams_its_rows(precond, device):
     X, G = gaussian(300000, 40) + 1, gaussian(300000, 24, seed=1)
     X[70000] *= 1e5

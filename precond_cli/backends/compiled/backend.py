@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from precond_cli.backends.base import Array, Chained, ChainSettings, Operand
 from precond_cli.backends.compiled import layout
-from precond_cli.backends.compiled.catalogue import COLS, LARGEST_SIDE, ROWS
+from precond_cli.backends.compiled.catalogue import COLS, HALF, LARGEST_SIDE, ROWS
 from precond_cli.backends.compiled.layout import address, padded_row, rounded_up, strides
 from precond_cli.backends.compiled.library import Library
 from precond_cli.backends.cpu import Cpu
@@ -111,14 +111,15 @@ class CompiledCpu(Cpu):
         return W
 
     def apply(self, S: Array, R: Operand, *, with_sums: bool = True) -> tuple[Array, Array]:
-        n, dtype, is_wide = S.shape[1], S.dtype, R.is_wide
+        n, dtype = S.shape[1], S.dtype
+        is_wide = R.is_wide
         if n > LARGEST_SIDE or _is_mostly_padding(n, max(R.stored.shape[1:])):
             return super().apply(S, R, with_sums=with_sums)
         X = _readable(R)
         S = S if layout.is_padded(S) else self._copied(S)
         count, N, D = X.shape
         length = D if is_wide else N
-        Y = self.empty((count, rounded_up(N, ROWS), rounded_up(D, COLS)), dtype)[:, :N, :D]
+        Y = self.empty((count, rounded_up(N, ROWS), rounded_up(D, HALF)), dtype)[:, :N, :D]
         kernel = self._kernel(_apply_name(is_wide), dtype, dtype, X.dtype, _DOUBLE, dtype)
         chunk = layout.apply_chunk(n, length, dtype.itemsize)
         all_strides = *strides(Y), *strides(S), *strides(X)
@@ -165,7 +166,8 @@ class CompiledCpu(Cpu):
         return P
 
     def transposed_product(self, A: Array, B: Array) -> Array:
-        (count, N, a_cols), b_cols, dtype = A.shape, B.shape[2], A.dtype
+        count, N, a_cols = A.shape
+        b_cols, dtype = B.shape[2], A.dtype
         if N * a_cols * b_cols > layout.PART_FLOPS // 4:  # BLAS's threads are then worth waking.
             return super().transposed_product(A, B)
         A, B = np.ascontiguousarray(A), np.ascontiguousarray(B)
@@ -180,7 +182,7 @@ class CompiledCpu(Cpu):
     def can_chain(self, N: int, D: int) -> bool:
         n, length = (N, D) if N <= D else (D, N)
         is_worth_threads = n * n * length >= 2 * layout.PART_FLOPS
-        return N * D <= LARGEST_CHAINED and not (is_worth_threads or _is_mostly_padding(n, length))
+        return max(n, ROWS) * length <= LARGEST_CHAINED and not is_worth_threads
 
     def chain(
         self, R: Operand, real_rows: NDArray[Any] | None, settings: ChainSettings, P: Array
@@ -189,7 +191,7 @@ class CompiledCpu(Cpu):
         count, N, D = X.shape
         chain = self._chain_for(N, D, X.dtype, np.dtype(R.dtype), P.dtype)
         by_row = 6 * count * N
-        figures = np.empty(by_row + 3 * count)
+        figures = np.empty(by_row + 4 * count)
         chain.call(
             self._workspace.address(chain.work_bytes),
             address(figures),
@@ -204,7 +206,7 @@ class CompiledCpu(Cpu):
             *chain.layout,
         )
         rows = figures[:by_row].reshape(6, count, N)
-        matrices = figures[by_row:].reshape(3, count, 1)
+        matrices = figures[by_row:].reshape(4, count, 1)
         return Chained(
             rr=rows[0],
             h=rows[1],
@@ -214,6 +216,7 @@ class CompiledCpu(Cpu):
             trace=matrices[0],
             mu=matrices[1],
             scale=matrices[2],
+            roundings_by_norm=matrices[3],
         )
 
     def _lay_out_chain(
@@ -221,7 +224,7 @@ class CompiledCpu(Cpu):
     ) -> _Chain:
         n, length = min(N, D), max(N, D)
         w, r = dtype.char, stored.char
-        s_row, y_row = padded_row(n, dtype.itemsize), rounded_up(D, COLS)
+        s_row, y_row = padded_row(n, dtype.itemsize), rounded_up(D, HALF)
         square = rounded_up(n, COLS) * s_row
         vectors_start = 2 * square + rounded_up(N, ROWS) * y_row
         packing_start = vectors_start + rounded_up(n, COLS)
@@ -275,8 +278,8 @@ def _packing_to_apply(n: int, chunk: int, dtype: np.dtype[Any]) -> int:
 
 
 def _is_mostly_padding(n: int, length: int) -> bool:
-    """Whether a long matrix is too thin for the tile."""
-    return n < ROWS and length > 4 * COLS
+    """Whether a long matrix is so thin that a padded Y would take far more memory than planned."""
+    return n < 3 and length > 4 * COLS
 
 
 def _readable(R: Operand) -> Array:

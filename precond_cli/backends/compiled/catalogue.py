@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 ROWS, COLS = 8, 16  # Of the tile that every product is made of.
+HALF = COLS // 2  # The columns of a halved tile.
 LARGEST_SIDE = 1024  # Past this K leaves the caches, and BLAS's blocking is as good.
 
 

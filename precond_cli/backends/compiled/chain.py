@@ -1,7 +1,8 @@
 """The kernels chained for a whole stack, a matrix at a time, while that is in the caches.
 
 The steps are those of `fisher/core.py`. Nothing is checked here. The chain calls the kernels by
-their addresses, so it is compiled neither with them nor for each type of R and of P.
+their addresses, so it is compiled neither with them nor for each type of R and of P. Each
+call is for a stack of one, so its strides from matrix to matrix are 0.
 """
 
 import math
@@ -17,6 +18,7 @@ _square_of_u = helper(formulas.square_of_u)
 _rescaling = helper(formulas.rescaling)
 _row_factor = helper(formulas.row_factor)
 _roundings_in_sums = helper(formulas.roundings_in_sums)
+_squared_error_of_u = helper(formulas.squared_error_of_u)
 _length_of_y = helper(formulas.length_of_y)
 _tall_row_error = helper(formulas.tall_row_error)
 _wide_row_error = helper(formulas.wide_row_error)
@@ -56,13 +58,16 @@ def chain(
     """`alpha` is 0 if λ is fixed. The arguments from N on are those of `backend.ChainLayout`.
 
     `figures` takes six arrays of shape (count, N): r·r, h, y·y, β, the error and a scratch row.
-    After them come three of length `count`: the trace, μ and the scale.
+    After them come four of length `count`: the trace, μ, the scale and the error by norm.
     """
-    n, is_wide, apart = min(N, D), N <= D, count * N
-    S, W, Y = work, at(work, W_start), at(work, Y_start)
+    n, is_wide = min(N, D), N <= D
+    apart = count * N
+    S = work
+    W, Y = at(work, W_start), at(work, Y_start)
     K_diagonal, packing = at(work, vectors_start), at(work, packing_start)
     traces = at(figures, 6 * apart)
     shifts, scales = at(traces, count), at(traces, 2 * count)
+    errors_by_norm = at(traces, 3 * count)
     spare = at(figures, 5 * apart)
     for b in range(count):
         r, p = R + b * r_next_bytes, P + b * p_next_bytes
@@ -80,8 +85,9 @@ def chain(
         traces[b], shifts[b] = trace, mu
 
         call(invert, (S, W, at(shifts, b), s_row, 0, 1, n, True))
-        strides = y_row, 0, s_row, 0, r_row, 0
-        call(apply, (Y, S, r, rr, packing) + strides + (apart, 1, N, D, apply_chunk))  # noqa: RUF005
+        call(
+            apply, (Y, S, r, rr, packing, y_row, 0, s_row, 0, r_row, 0, apart, 1, N, D, apply_chunk)
+        )
         squares_of_U = _weigh(beta, h, yy, S, s_row, mu, N, is_wide)
 
         if wants_errors:
@@ -90,6 +96,10 @@ def chain(
                 _wide_errors(errors, rr, h, yy, beta, spare, S, s_row, N, D)
             else:
                 _tall_errors(errors, rr, yy, beta, spare, K_diagonal, S, s_row, N, D)
+            total = 0.0
+            for i in range(N):
+                total += _squared_error_of_u(scalars, errors[i], _square_of_u(beta[i], yy[i]))
+            errors_by_norm[b] = math.sqrt(total / squares_of_U)
 
         scale = _rescaling(trace, squares_of_U, rows) if rescale else 1.0
         scales[b] = scale

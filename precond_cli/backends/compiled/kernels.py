@@ -11,19 +11,18 @@ from typing import Any
 
 from numba import njit
 
-from precond_cli.backends.compiled.catalogue import COLS, ROWS
+from precond_cli.backends.compiled.catalogue import COLS, HALF, ROWS
 from precond_cli.backends.compiled.tile import (
     at,
     copy_line,
     eliminate,
+    in_type_of,
     is_single,
-    like,
     tile,
     transpose,
 )
 
 Pointer = Any
-HALF = COLS // 2
 helper: Any = njit(
     fastmath={"contract", "reassoc"},
     error_model="numpy",
@@ -120,12 +119,12 @@ def _leaf(K: Pointer, W: Pointer, row: int, n: int) -> None:
     """
     for r in range(n):
         k, w = at(K, r * row), at(W, r * row)
-        reciprocal = like(K, 1) / k[r]
+        reciprocal = in_type_of(K, 1) / k[r]
         for below in range(r + 1, n):
             eliminate(at(K, below * row), -k[below] * reciprocal, k, r)
         scale = math.sqrt(reciprocal)
         for c in range(COLS):
-            w[c] = scale * k[c] if c < r else like(K, 0)
+            w[c] = scale * k[c] if c < r else in_type_of(K, 0)
         w[r] = scale
     for r in range(n, COLS):
         for c in range(COLS):
@@ -154,7 +153,8 @@ def invert(
                     continue
                 band = at(w if j < top else k, top * row + j)
                 for i in range((bottom - top - 1) // ROWS * ROWS, -1, -ROWS):  # Upwards: in place.
-                    C, A, steps = at(band, i * row), at(leaf, i * row), min(i + ROWS, bottom - top)
+                    C, A = at(band, i * row), at(leaf, i * row)
+                    steps = min(i + ROWS, bottom - top)
                     tile(C, row, A, row, 1, band, row, steps, 1, False, n - j <= HALF)
             for i in range(top, bottom):
                 right_of_leaf = at(w, i * row + bottom)
@@ -165,7 +165,8 @@ def invert(
             for j in range(0, n, COLS):
                 for i in range(0, min(j + COLS, n), ROWS):
                     first, is_half = _upper_tile(i, j, n)
-                    C, A, B = at(k, i * row + first), at(last_row, i), at(last_row, first)
+                    C = at(k, i * row + first)
+                    A, B = at(last_row, i), at(last_row, first)
                     tile(C, row, A, 1, -row, B, -row, n - first, 1, False, is_half)
             _mirror(k, row, n)
 
@@ -179,11 +180,13 @@ def _subtract_earlier_bands(K: Pointer, W: Pointer, row: int, top: int, n: int) 
     for j in range(0, n, COLS):
         for i in range(top, min(top + COLS, n), ROWS):
             if j < top:
-                M, first, is_half, steps = W, j, False, top - j
+                first, is_half = j, False
+                M, steps = W, top - j
             else:
                 first, is_half = _upper_tile(i, j, n)
                 M, steps = K, top
-            C, A, B = at(M, i * row + first), at(K, row_above + i), at(M, row_above + first)
+            C = at(M, i * row + first)
+            A, B = at(K, row_above + i), at(M, row_above + first)
             tile(C, row, A, 1, -row, B, -row, steps, -1, j >= top, is_half)
 
 
@@ -209,10 +212,12 @@ def _product(
 
 @helper
 def _add_sums(sums: Pointer, apart: int, r: Pointer, y: Pointer, length: int, keep: bool) -> None:
-    rr = ry = yy = like(y, 0)
+    rr = ry = yy = in_type_of(y, 0)
     for j in range(length):
-        value = like(y, r[j])
-        rr, ry, yy = rr + value * value, ry + value * y[j], yy + y[j] * y[j]
+        value = in_type_of(y, r[j])
+        rr += value * value
+        ry += value * y[j]
+        yy += y[j] * y[j]
     for place, total in ((0, rr), (apart, ry), (2 * apart, yy)):
         sums[place] = sums[place] + total if keep else total
 
@@ -237,13 +242,15 @@ def apply_to_wide(
 ) -> None:
     """Y = S R. Each row's three sums lie `apart`, and none are wanted if that is 0."""
     for b in range(count):
-        y, s, r = at(Y, b * y_next), at(S, b * s_next), at(R, b * r_next)
+        y = at(Y, b * y_next)
+        s, r = at(S, b * s_next), at(R, b * r_next)
         for start in range(0, D, chunk):
             cols = min(chunk, D - start)
             _pack(work, at(r, start), r_row, N, cols)
             for i in range(0, N, ROWS):
                 for j in range(0, cols, COLS):
-                    C, A, B = at(y, i * y_row + start + j), at(s, i * s_row), at(work, j * N)
+                    C = at(y, i * y_row + start + j)
+                    A, B = at(s, i * s_row), at(work, j * N)
                     _product(C, y_row, A, s_row, B, COLS, N, i + ROWS, cols - j <= HALF)
                 if not apart:
                     continue
@@ -272,7 +279,8 @@ def apply_to_tall(
 ) -> None:
     """Y = R S. The arguments are those of `apply_to_wide`."""
     for b in range(count):
-        y, s, r = at(Y, b * y_next), at(S, b * s_next), at(R, b * r_next)
+        y = at(Y, b * y_next)
+        s, r = at(S, b * s_next), at(R, b * r_next)
         for start in range(0, N, chunk):
             rows = min(chunk, N - start)
             for n in range(rows + -rows % ROWS):
@@ -296,7 +304,7 @@ def scale_rows(
     for b in range(count):
         for n in range(N):
             p, y = at(P, (b * N + n) * D), at(Y, b * y_next + n * y_row)
-            scale = like(Y, factor[b * N + n])
+            scale = in_type_of(Y, factor[b * N + n])
             for j in range(D):
                 p[j] = y[j] * scale
 
@@ -307,7 +315,7 @@ def weighted_squares(
     for b in range(count):
         weight = at(weights, b * n)
         for i in range(n):
-            s, total = at(S, b * s_next + i * s_row), like(S, 0)
+            s, total = at(S, b * s_next + i * s_row), in_type_of(S, 0)
             for j in range(n):
                 total += s[j] * weight[j] * s[j]
             out[b * n + i] = total

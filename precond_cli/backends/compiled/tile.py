@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from precond_cli.backends.compiled.cache import processor
-from precond_cli.backends.compiled.catalogue import COLS, ROWS
+from precond_cli.backends.compiled.catalogue import COLS, HALF, ROWS
 
 _INDEX, _FUSED = types.intp, ("contract",)
 Typed = tuple[Any, Callable[..., Any]]  # A signature, and the function that emits its code.
@@ -55,13 +55,13 @@ class _Vectors:
     def shuffle(self, a: Any, b: Any, lanes: list[int]) -> Any:
         return self._builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(lanes))(lanes))
 
-    def spread(self, scalar: Any) -> Any:
+    def broadcast(self, scalar: Any) -> Any:
         empty = ir.VectorType(scalar.type, self._length)(ir.Undefined)
         one = self._builder.insert_element(empty, scalar, ir.IntType(32)(0))
         return self.shuffle(one, one, [0] * self._length)
 
     def multiply_add(self, scalar: Any, vector: Any, total: Any) -> Any:
-        term = self._builder.fmul(self.spread(scalar), vector, flags=_FUSED)
+        term = self._builder.fmul(self.broadcast(scalar), vector, flags=_FUSED)
         return self._builder.fadd(total, term, flags=_FUSED)
 
 
@@ -78,7 +78,7 @@ def at(typing: Any, pointer: Any, offset: Any) -> Typed:
 
 
 @intrinsic
-def like(typing: Any, pointer: Any, value: Any) -> Typed:
+def in_type_of(typing: Any, pointer: Any, value: Any) -> Typed:
     """A number in the type that the pointer points to."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -134,15 +134,15 @@ def tile(
 ) -> Typed:
     """C[r, c] = keep · C[r, c] + sign · Σ_k A[r · a_row + k · a_step] · B[k · b_step + c].
 
-    With `is_half`, only for the first COLS/2 columns. Lower rows are stored first, so C may be a
-    part of B if A is lower triangular.
+    With `is_half`, only for the left half. Lower rows are stored first, so C may be a part
+    of B if A is lower triangular.
     """
     bits = C.dtype.bitwidth
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
         *operands, is_half = values
         with builder.if_else(is_half) as (half, whole):
-            for branch, width in (half, COLS // 2), (whole, COLS):
+            for branch, width in (half, HALF), (whole, COLS):
                 with branch:
                     for part in _parts(width, bits):
                         _build_part(builder, part, operands)
@@ -182,7 +182,8 @@ def copy_line(typing: Any, target: Any, source: Any) -> Typed:
     """COLS values, in the target's type."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        (target, source), vectors, start = values, _Vectors(builder, COLS), ir.IntType(64)(0)
+        target, source = values
+        vectors, start = _Vectors(builder, COLS), ir.IntType(64)(0)
         vectors.store(_converted(builder, vectors.load(source, start), target), target, start)
 
     return types.void(target, source), build
@@ -193,7 +194,8 @@ def transpose(typing: Any, target: Any, target_row: Any, source: Any, source_row
     """A block of ROWS × ROWS, in the target's type. Each round interleaves the rows' halves."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        (target, target_row, source, source_row), vectors = values, _Vectors(builder, ROWS)
+        target, target_row, source, source_row = values
+        vectors = _Vectors(builder, ROWS)
         lines = [vectors.load(source, _offset(builder, r, source_row)) for r in range(ROWS)]
         half = ROWS // 2
         for _ in range(3):
@@ -222,7 +224,9 @@ def eliminate(typing: Any, target: Any, factor: Any, source: Any, column: Any) -
             factor, vectors.load(source, start), vectors.load(target, start)
         )
         columns = ir.VectorType(lane, COLS)(list(range(COLS)))
-        is_column = builder.icmp_signed("==", columns, vectors.spread(builder.trunc(column, lane)))
-        vectors.store(builder.select(is_column, vectors.spread(factor), total), target, start)
+        is_column = builder.icmp_signed(
+            "==", columns, vectors.broadcast(builder.trunc(column, lane))
+        )
+        vectors.store(builder.select(is_column, vectors.broadcast(factor), total), target, start)
 
     return types.void(target, target.dtype, source, _INDEX), build

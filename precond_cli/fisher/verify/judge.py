@@ -1,5 +1,6 @@
 """Whether each matrix of a given P passes, and what is wrong with its rows if not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,17 +45,20 @@ def judge(
     tolerance: Tolerance,
     *,
     checked: NDArray[np.bool_] | None = None,
-    stored: dict[str, NDArray[Any]] | None = None,
+    stored: dict[str, Callable[[], NDArray[Any]]] | None = None,
     own_dtype: DTypeLike = np.float32,
 ) -> RowChecks:
-    """Check P, or without one the P of `own_dtype` that we compute, and any stored γ and β."""
+    """Check P, or without one the P of `own_dtype` that we compute, and any stored γ and β.
+
+    Those are read one at a time, since a streamed R can have millions of rows.
+    """
     method = replace(method, precision="double", eigs=False)
     checked = np.ones(R.shape[:2], bool) if checked is None else checked
     if tolerance.reference == "direct":
         P = P or _own_result(prepare(R, method), own_dtype)
         comparison = compare_directly(R, P, method, tolerance, checked)
     else:
-        solution = prepare(R, method)
+        solution = prepare(R, method).without_weights()
         P = P or _own_result(solution, own_dtype)
         comparison = compare_certified(solution, P, tolerance)
     errors, rtol = comparison.errors(), tolerance.limit
@@ -62,15 +66,24 @@ def judge(
     if comparison.allowed_for_steps or rtol >= 0.5:  # Otherwise zeros fail as errors.
         is_zero = R.backend.to_host(P.sum(lambda panel: abs(panel.X).sum(axis=(1, 2))) == 0)
         faults["zero"] = is_zero[:, None] & (comparison.row_squares > 0)
-    for name, values in (stored or {}).items():
-        faults[name] = np.empty(values.shape, bool)
-        for start in range(0, R.shape[1], ROWS_AT_ONCE):
-            run = np.s_[:, start : start + ROWS_AT_ONCE]
-            ru = comparison.ru[run]  # By Sherman–Morrison, β = 1 + r·u.
-            expected = ru / (1 + ru) * (R.real_rows[:, None] - 1) if name == "gamma" else 1 + ru
-            faults[name][run] = ~(abs(values[run] - expected) <= rtol * abs(expected) + 1e-30)
+    for name, read in (stored or {}).items():
+        faults[name] = _wrong_diagnostics(name, read(), comparison.ru, R, rtol)
     faults = {name: rows & checked for name, rows in faults.items()}
     return RowChecks(errors, checked, faults, warnings_about(R, comparison.row_squares, method))
+
+
+def _wrong_diagnostics(
+    name: str, values: NDArray[Any], ru: NDArray[Any], R: Stack, rtol: float
+) -> NDArray[np.bool_]:
+    """Where a stored γ or β is off. By Sherman–Morrison, β = 1 + r·u."""
+    wrong = np.empty(values.shape, bool)
+    for start in range(0, R.shape[1], ROWS_AT_ONCE):
+        run = np.s_[:, start : start + ROWS_AT_ONCE]
+        expected = 1 + ru[run]
+        if name == "gamma":
+            expected = ru[run] / expected * (R.real_rows[:, None] - 1)
+        wrong[run] = ~(abs(values[run] - expected) <= rtol * abs(expected) + 1e-30)
+    return wrong
 
 
 def _own_result(solution: Solution, dtype: DTypeLike) -> Stack:
