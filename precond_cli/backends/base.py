@@ -63,7 +63,9 @@ class Operand:
     """Matrices on a device in their stored type. `X` is the same in the type of the arithmetic."""
 
     def __init__(self, backend: "Backend", stored: Array, dtype: DTypeLike, is_wide: bool) -> None:
-        self.stored, self.dtype, self.is_wide = stored, dtype, is_wide
+        self.stored = stored
+        self.dtype = dtype
+        self.is_wide = is_wide
         self._backend, self._converted = backend, None
 
     @property
@@ -108,7 +110,9 @@ class Backend(ABC):
             return
         half = -(-n // (2 * self.leaf_size)) * self.leaf_size
         a, b = slice(0, half), slice(half, n)
-        W_aa, A_bb, W_bb = W[:, a, a], A[:, b, b], W[:, b, b]
+        W_aa = W[:, a, a]
+        A_bb = A[:, b, b]
+        W_bb = W[:, b, b]
         self._inverse_factor(A[:, a, a], W_aa)
         L = self.matmul_of(Triangular.UPPER_RIGHT, A[:, b, a], W_aa.mT)
         self.matmul(L, L.mT, out=A_bb, sign=-1, add=True)

@@ -69,7 +69,9 @@ class Cpu(Backend):
             return self.matmul(a, b, out, sign=sign)
         out = self.empty((*a.shape[:2], b.shape[2]), a.dtype) if out is None else out
         for start in range(0, n, BAND):
-            band, before, after = slice(start, start + BAND), slice(start + BAND), slice(start, n)
+            band = slice(start, start + BAND)
+            before = slice(start + BAND)
+            after = slice(start, n)
             match which:
                 case Triangular.LOWER_LEFT:
                     self.matmul(a[:, band, before], b[:, before], out[:, band], sign=sign)

@@ -57,7 +57,9 @@ def trace(K: Array) -> Array:
 
 def shift(R: Stack, t: Array, method: Method) -> Array:
     """μ = (N−1) λ, of shape (B, 1), from Kaldi's λ = α t/(N D) or a fixed λ."""
-    xp, N, D = R.backend.xp, R.N, R.shape[2]
+    xp = R.backend.xp
+    N = R.N
+    D = R.shape[2]
     if method.alpha is None:
         return xp.full(t.shape, method.lam) * (N - 1)
     return formulas.shift_from_alpha(xp, t, method.alpha, N, D)

@@ -32,13 +32,14 @@ class Diagnostics(NamedTuple):
 
 
 def diagnose(S: InverseFacts, weights: Weights, scale: Array, method: Method) -> Diagnostics:
-    R, (rr, h, _, beta) = S.R, weights
+    R = S.R
+    rr, h, _, beta = weights
     if R.is_wide:  # A large row's y is nearly at right angles to it, so r·y cancels.
         h = R.backend.xp.where(beta > 2, 1 - 1 / beta, h)
     lam = as_lambda(R, S.mu, method)
-    return Diagnostics(
-        h * (R.N - 1), beta, lam if method.per_row_lambda else lam[:, 0], scale[:, 0], rr
-    )
+    if not method.per_row_lambda:
+        lam = lam[:, 0]
+    return Diagnostics(gamma=h * (R.N - 1), beta=beta, lam=lam, scale=scale[:, 0], row_squares=rr)
 
 
 def as_lambda(R: Stack, mu: Array, method: Method) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from precond_cli.backends import formulas
 from precond_cli.backends.base import Array, Chained, diagonal
-from precond_cli.fisher.stack import Panel, Rows, Stack
+from precond_cli.fisher.stack import Indices, Panel, Stack
 
 
 class Weights(NamedTuple):
@@ -36,7 +36,9 @@ class InverseFacts(ABC):
     """
 
     def __init__(self, R: Stack, trace: Array, mu: Array) -> None:
-        self.R, self.trace, self.mu = R, trace, mu
+        self.R = R
+        self.trace = trace
+        self.mu = mu
         self.rounding = 2.0**-53 if R.dtype is np.float64 else 2.0**-24
 
     @abstractmethod
@@ -71,7 +73,7 @@ class Inverse(InverseFacts):
         super().__init__(R, trace, mu)
         self.whitened: dict[int, Any] = {}  # What `refine.py` has made of the latest matrix.
 
-    def mu_of(self, rows: slice | Rows) -> Array:
+    def mu_of(self, rows: slice | Indices) -> Array:
         return self.mu if self.mu.shape[1] == 1 else self.mu[:, rows]
 
     @abstractmethod
@@ -79,7 +81,7 @@ class Inverse(InverseFacts):
         """The panel of Y that goes with this panel of R, and r·r, r·y and y·y over it."""
 
     @abstractmethod
-    def solve(self, i: int, rows: Rows, V: Array) -> Array:
+    def solve(self, i: int, rows: Indices, V: Array) -> Array:
         """Each row of V times the S of that row of matrix i, through factors, which lose less."""
 
     @abstractmethod
@@ -87,7 +89,7 @@ class Inverse(InverseFacts):
         """A W for which WᵀW is about the S of a tall matrix i."""
 
     @abstractmethod
-    def condition(self, i: int, rows: Rows) -> Array:
+    def condition(self, i: int, rows: Indices) -> Array:
         """Roughly the factor by which `solve` magnifies roundings."""
 
 
@@ -126,17 +128,17 @@ class CholeskyInverse(Inverse):
             xp, rr, beta, length, from_K, largest_S_nn, in_sums
         )
 
-    def solve(self, i: int, rows: Rows, V: Array) -> Array:
+    def solve(self, i: int, rows: Indices, V: Array) -> Array:
         return (V @ self._W[i].T) @ self._W[i]
 
     def factor(self, i: int) -> Array:
         return self._W[i]
 
-    def condition(self, i: int, rows: Rows) -> Array:
+    def condition(self, i: int, rows: Indices) -> Array:
         return ((self._squares[i] + self.mu[i]) * self.S[i].diagonal()).sum()
 
 
-def spectrum(R: Stack, K: Array, trace: Array) -> tuple[Array, Array]:
+def eigenpairs_of(R: Stack, K: Array, trace: Array) -> tuple[Array, Array]:
     """K's eigenvalues, rising, and its eigenvectors as columns."""
     R.require_finite_trace(trace)  # The eigensolvers must not see a NaN.
     values, vectors = R.backend.eigenpairs(K)
@@ -148,7 +150,7 @@ class SpectralInverse(Inverse):
 
     def __init__(self, R: Stack, K: Array, trace: Array, mu: Array) -> None:
         super().__init__(R, trace, mu)
-        self._e, self._V = spectrum(R, K, trace)
+        self._e, self._V = eigenpairs_of(R, K, trace)
         if R.is_wide:
             # A row of zeros is apart from all others, which the decomposition blurs by rounding.
             is_zero = diagonal(K) == 0
@@ -176,11 +178,11 @@ class SpectralInverse(Inverse):
         smallest = xp.maximum(yy, np.finfo(float).tiny)
         return xp.where(rr == 0, 0, of_y * xp.sqrt(yy.mean(axis=1, keepdims=True) / smallest))
 
-    def solve(self, i: int, rows: Rows, V: Array) -> Array:
+    def solve(self, i: int, rows: Indices, V: Array) -> Array:
         return (V @ self._V[i] / (self._e[i] + self.mu_of(rows)[i][:, None])) @ self._V[i].T
 
     def factor(self, i: int) -> Array:
         return (self._V[i] / (self._e[i] + self.mu[i].max()) ** 0.5).T
 
-    def condition(self, i: int, rows: Rows) -> Array:
+    def condition(self, i: int, rows: Indices) -> Array:
         return self._e[i, -1] / (self._e[i, 0] + self.mu_of(rows)[i])

@@ -8,9 +8,9 @@ from numpy.typing import DTypeLike
 from precond_cli.backends.base import Array
 from precond_cli.errors import NumericalError, ResourceError, parameter
 from precond_cli.fisher.inverse import Inverse, InverseFacts, Weights
-from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
+from precond_cli.fisher.method import Method
 from precond_cli.fisher.refine import dots, refined_rows
-from precond_cli.fisher.stack import Panel, Rows, Stack
+from precond_cli.fisher.stack import Indices, Panel, Stack
 
 # A row is in doubt when `Inverse.error` exceeds this. The promises are 1e-6 and 1e-4, and the
 # margins cover what the estimate misses.
@@ -29,7 +29,7 @@ class NeedsDouble(Exception):
 
 class Redone(NamedTuple):
     matrix: int
-    rows: Rows
+    rows: Indices
     y: Array
 
 
@@ -74,30 +74,33 @@ def is_sound(S: InverseFacts, rows: slice, weights: Weights, method: Method) -> 
     return sound
 
 
-def unchanged_matrices(S: Inverse, method: Method) -> Rows:
+def unchanged_matrices(S: Inverse, method: Method) -> Indices:
     """Those whose P is R: of one row, or rescaled from next to nothing. Refuses a NaN in R."""
     if S.R.dtype is not np.float64 and not is_in_range(S, method).all():
         raise NeedsDouble
     R, t = S.R, S.R.backend.to_host(S.trace)[:, 0]
     R.require_finite_trace(t)
-    negligible = t < min(NEGLIGIBLE_TRACE, 1e-9 * (method.lam or 1))
+    negligible = t < method.negligible_trace
     return np.flatnonzero((R.real_rows < 2) | (method.rescale & negligible))
 
 
 def mend(
-    S: Inverse, rows: slice, weights: Weights, method: Method, unchanged: Rows
+    S: Inverse, rows: slice, weights: Weights, method: Method, unchanged: Indices
 ) -> list[Redone]:
     """Solve the rows in doubt again, and correct their weights in place."""
     R, sound = S.R, is_sound(S, rows, weights, method)
     if len(unchanged):
-        weights.h[unchanged], weights.yy[unchanged], weights.beta[unchanged] = 0, 0, 1
+        weights.h[unchanged] = 0
+        weights.yy[unchanged] = 0
+        weights.beta[unchanged] = 1
         sound[unchanged] = True
     if sound.all():
         return []
     if R.dtype is not np.float64:
         raise NeedsDouble
     doubtful = ~R.backend.to_host(sound)
-    if (size := 8 * int(doubtful.sum()) * R.shape[2]) > R.spare_bytes // 2 and not R.is_whole:
+    size = 8 * int(doubtful.sum()) * R.shape[2]
+    if size > R.spare_bytes // 2 and not R.is_whole:
         raise ResourceError(
             f"{doubtful.sum():,} rows are ill-conditioned, and solving them again needs "
             f"{4 * size / 2**20:,.0f}M more memory",
@@ -122,8 +125,8 @@ def patched(Y: Array, panel: Panel, redone: list[Redone]) -> Array:
     return Y
 
 
-def require_fit(
-    S: Inverse, weights: Weights, scale: Array, unchanged: Rows, dtype: DTypeLike
+def require_representable(
+    S: Inverse, weights: Weights, scale: Array, unchanged: Indices, dtype: DTypeLike
 ) -> None:
     """P may neither overflow `dtype` nor sink wholly into its subnormal numbers."""
     R, to_host = S.R, S.R.backend.to_host
@@ -131,8 +134,10 @@ def require_fit(
     matters = t > 0
     matters[unchanged] = False
     # √(t/N)/(μ + t) ≤ max ‖u_n‖ ≤ √t/μ, which nearly always settles it without the device.
-    least, most = np.sqrt(t / R.shape[1]) / (mu.max(axis=1) + t), np.sqrt(t) / mu.min(axis=1)
-    if ((least > 1e-30) & (most * R.shape[1] < 1e30) & (t < 1e60) & (t > 1e-60))[matters].all():
+    least = np.sqrt(t / R.shape[1]) / (mu.max(axis=1) + t)
+    most = np.sqrt(t) / mu.min(axis=1)
+    surely_fits = (least > 1e-30) & (most * R.shape[1] < 1e30) & (t < 1e60) & (t > 1e-60)
+    if surely_fits[matters].all():
         return
     limits: np.finfo[Any] = np.finfo(cast(Any, dtype))
     longest = weights.squares_of_U().max(axis=1, keepdims=True) ** 0.5

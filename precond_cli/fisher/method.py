@@ -44,6 +44,11 @@ class Method:
         return self.precision == "single" and not self.decomposes
 
     @property
+    def negligible_trace(self) -> float:
+        """Under this, R is nothing beside λ, and a rescaled P is R."""
+        return NEGLIGIBLE_TRACE if self.lam is None else min(NEGLIGIBLE_TRACE, 1e-9 * self.lam)
+
+    @property
     def decomposes(self) -> bool:
         """Whether it takes an eigendecomposition."""
         return self.eigs or self.per_row_lambda

@@ -23,12 +23,12 @@ from precond_cli.fisher.mend import (
     Redone,
     mend,
     patched,
-    require_fit,
+    require_representable,
     unchanged_matrices,
 )
 from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
 from precond_cli.fisher.pilot import is_single_worth_trying
-from precond_cli.fisher.stack import Panel, Rows, Stack
+from precond_cli.fisher.stack import Indices, Panel, Stack
 
 # It takes values, and the row and the column of the first.
 WritePanel = Callable[[NDArray[Any], int, int], None]
@@ -47,7 +47,7 @@ class Solution(NamedTuple):
 
     S: Inverse
     method: Method
-    unchanged: Rows
+    unchanged: Indices
     measured: Measured | None
     scale: Array
     eigenvalues: Array | None
@@ -92,7 +92,7 @@ class Solution(NamedTuple):
 
     def diagnostics(self, weights: Weights, dtype: DTypeLike) -> Diagnostics:
         """From the weights of all rows. Also checks that P fits `dtype`."""
-        require_fit(self.S, weights, self.scale, self.unchanged, dtype)
+        require_representable(self.S, weights, self.scale, self.unchanged, dtype)
         found = diagnose(self.S, weights, self.scale, self.method)
         return found._replace(eigenvalues=self.eigenvalues)
 
@@ -110,7 +110,7 @@ def _inverted(R: Stack, method: Method) -> Solution:
     eigenvalues = smoothed_eigenvalues(R, K, method) if method.eigs else None
     S = invert(R, K, method)
     unchanged, ones = unchanged_matrices(S, method), R.backend.xp.ones(S.trace.shape)
-    return Solution(S, method, unchanged, None, ones, eigenvalues)
+    return Solution(S, method, unchanged, measured=None, scale=ones, eigenvalues=eigenvalues)
 
 
 def _rescaled(solution: Solution) -> Solution:
@@ -122,7 +122,9 @@ def _rescaled(solution: Solution) -> Solution:
 
 def _measure(solution: Solution) -> Measured:
     """A tall R in panels may have any number of redone rows, so only their places are kept."""
-    S, R, all_rows = solution.S, solution.S.R, slice(0, solution.S.R.shape[1])
+    S = solution.S
+    R = solution.S.R
+    all_rows = slice(0, solution.S.R.shape[1])
     if R.is_whole:
         Y, weights = draft(S, R.whole)
     elif R.is_wide:
@@ -130,13 +132,13 @@ def _measure(solution: Solution) -> Measured:
     else:
         weights = Weights(*R.backend.xp.empty((4, *R.shape[:2])))
 
-        def settle(panel: Panel) -> list[Redone]:
+        def weigh_and_mend(panel: Panel) -> list[Redone]:
             _, part = draft(S, panel)
             redone = solution.mend(panel.rows, part)
             weights.put(panel.rows, part)
             return [each._replace(y=None) for each in redone]
 
-        return Measured(None, weights, [each for found in R.map(settle) for each in found])
+        return Measured(None, weights, [each for found in R.map(weigh_and_mend) for each in found])
     return Measured(Y, weights, solution.mend(all_rows, weights))
 
 
@@ -156,9 +158,10 @@ def _stream(R: Stack, method: Method, dtype: DTypeLike, write: WritePanel) -> Di
     solution = _inverted(R, method)
     solution = _rescaled(solution) if method.rescale else solution
     weights = _write_panels(solution, dtype, write)
-    is_unchecked = R.is_wide and not solution.measured
-    if is_unchecked and (redone := solution.mend(slice(0, R.shape[1]), weights)):
-        _write_panels(solution._replace(measured=Measured(None, weights, redone)), dtype, write)
+    if R.is_wide and not solution.measured:  # It was written on trust.
+        redone = solution.mend(slice(0, R.shape[1]), weights)
+        if redone:
+            _write_panels(solution._replace(measured=Measured(None, weights, redone)), dtype, write)
     return solution.diagnostics(weights, dtype)
 
 
@@ -174,7 +177,8 @@ def _write_panels(solution: Solution, dtype: DTypeLike, write: WritePanel) -> We
     for P, rows, cols, part in R.map(work):
         write(P, rows.start, cols.start)
         if not known:
-            for total, term in zip(weights[:3], part, strict=False):
-                total[:, rows] += term
+            weights.rr[:, rows] += part.rr
+            weights.h[:, rows] += part.h
+            weights.yy[:, rows] += part.yy
             weights.beta[:, rows] = part.beta
     return weights

@@ -8,7 +8,7 @@ import numpy as np
 from precond_cli.backends.base import Array
 from precond_cli.errors import NumericalError, parameter
 from precond_cli.fisher.inverse import CholeskyInverse, Inverse
-from precond_cli.fisher.stack import Rows, Stack
+from precond_cli.fisher.stack import Indices, Stack
 
 Operator = Callable[[Array], Array]
 
@@ -37,14 +37,14 @@ def directions(V: Array) -> Array:
     return V / norms(V)[..., None]
 
 
-def times_definition(R: Stack, rows: Rows, mu: Array, V: Array) -> Array:
+def times_definition(R: Stack, rows: Indices, mu: Array, V: Array) -> Array:
     """A_n v_n for each of these rows. It forms no Gram matrix, and so loses nothing to one."""
     C = R.dot(V)
     C[np.arange(len(rows)), rows] = 0
     return mu * V + R.combine(C)
 
 
-def approximate_solver(inverse: Inverse, i: int, R: Stack, rows: Rows, r: Array) -> Operator:
+def approximate_solver(inverse: Inverse, i: int, R: Stack, rows: Indices, r: Array) -> Operator:
     """v_n → about A_n⁻¹ v_n, where R is the inverse's matrix i and r holds these rows of it."""
     solve = partial(inverse.solve, i, rows)
     mu = inverse.mu_of(rows)[i][:, None]
@@ -74,7 +74,7 @@ def iterate(
     return u, change
 
 
-def rounding_noise(R: Stack, rows: Rows, solver: Operator, r: Array, u: Array) -> Array:
+def rounding_noise(R: Stack, rows: Indices, solver: Operator, r: Array, u: Array) -> Array:
     """How far the rounding of the residual can move each u_n, which no correction reveals.
 
     It is large where r_n lies almost in the span of the other rows, so that their terms cancel it.
@@ -110,7 +110,8 @@ def whitened_rows(inverse: Inverse, i: int, R: Stack, mu: Array, r: Array) -> tu
         ZZ = sum(Z.T @ Z for Z in parts)
         known = ZZ, W @ W.T
         inverse.whitened = {i: known}
-    (ZZ, WW), z = known, exact_product(r, W)
+    ZZ, WW = known
+    z = exact_product(r, W)
     beta = 1 / (1 - dots(z, z))
     v, change = iterate(
         lambda V: V @ ZZ + mu * (V @ WW) - z * dots(z, V),
@@ -131,11 +132,13 @@ def _runs_of(X: Array) -> Iterator[slice]:
 
 
 def cheaply_refined(
-    inverse: Inverse, i: int, R: Stack, rows: Rows, mu: Array, accepted: float
-) -> tuple[Array, Array, Rows]:
+    inverse: Inverse, i: int, R: Stack, rows: Indices, mu: Array, accepted: float
+) -> tuple[Array, Array, Indices]:
     """u_n and r_nᵀu_n by `whitened_rows`, and the places of the rows that it does not settle."""
     xp, D = R.backend.xp, R.shape[2]
-    u, ru, error = xp.empty((len(rows), D)), xp.empty(len(rows)), xp.full(len(rows), np.inf)
+    u = xp.empty((len(rows), D))
+    ru = xp.empty(len(rows))
+    error = xp.full(len(rows), np.inf)
     # A few rows are cheaper one by one, at O(N D) each.
     if not R.is_wide and (len(rows) > D or i in inverse.whitened or not R.is_whole):
         r = R.take(rows)
@@ -145,7 +148,7 @@ def cheaply_refined(
     return u, ru, np.flatnonzero(~R.backend.to_host((error <= accepted) & (ru >= 0)))
 
 
-def refined_rows(inverse: Inverse, i: int, rows: Rows) -> tuple[Array, Array]:
+def refined_rows(inverse: Inverse, i: int, rows: Indices) -> tuple[Array, Array]:
     """u_n and r_nᵀu_n for these rows of matrix i. Raises if any row cannot be trusted."""
     R = inverse.R.matrix(i)
     xp = R.backend.xp
@@ -173,7 +176,7 @@ def refined_rows(inverse: Inverse, i: int, rows: Rows) -> tuple[Array, Array]:
 
 
 def _refine(
-    inverse: Inverse, i: int, R: Stack, rows: Rows, r_in_R: Array, r: Array
+    inverse: Inverse, i: int, R: Stack, rows: Indices, r_in_R: Array, r: Array
 ) -> tuple[Array, Array]:
     times_A = partial(times_definition, R, rows, inverse.mu_of(rows)[i][:, None])
     solver = approximate_solver(inverse, i, R, rows, r_in_R)

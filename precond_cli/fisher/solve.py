@@ -50,8 +50,8 @@ def solve(
     R: Stack, method: Method, dtype: DTypeLike, out: Array = None, *, may_recur: bool = False
 ) -> tuple[Array, Diagnostics]:
     """With `may_recur`, a GPU may record the work and replay it for later stacks like R."""
-    backend, (_, N, D) = R.backend, R.shape
-    if max(N, D) <= SINGLE_LENGTH and is_single_worth_trying(R, method):
+    backend = R.backend
+    if max(R.shape[1:]) <= SINGLE_LENGTH and is_single_worth_trying(R, method):
         tried = attempt(R.in_single(), method, dtype, out)
     elif not is_usual(R, method):
         return solve_with_checks(R, method, dtype, out)

@@ -14,7 +14,7 @@ from precond_cli.backends.threads import ordered_map
 from precond_cli.errors import InputError, NumericalError
 
 T = TypeVar("T")
-Rows = NDArray[np.intp]
+Indices = NDArray[np.intp]  # Of some rows, or of some matrices.
 Fetch = Callable[[slice, slice], Array]  # The values in these rows and columns, on any device.
 _NO_MATRICES = np.arange(0)
 
@@ -56,7 +56,7 @@ class Stack:
     real: NDArray[np.bool_] | None = None  # (B, N): which rows are not padding, if any are.
     has_mask: bool = False  # Whether the user said so. A short last minibatch is padded too.
     panel_length: int | None = None
-    workers: int = 0  # The threads that share the panels.
+    panel_threads: int = 0  # The threads that share the panels.
     spare_bytes: int = 1 << 62  # The memory left for rows that have to be solved again.
     dtype: type[np.floating[Any]] = np.float64
     label: str | None = None  # The array, where work on several could fail in either.
@@ -112,11 +112,11 @@ class Stack:
             with self.backend.active():
                 return work(slice(start, min(start + step, length)))
 
-        return ordered_map(on_device, range(0, length, step), self.workers)
+        return ordered_map(on_device, range(0, length, step), self.panel_threads)
 
     def __iter__(self) -> Iterator[tuple[slice, slice, Array]]:
         """Each panel's rows, columns and values, in this thread."""
-        alone = self if self.is_whole else replace(self, workers=0)
+        alone = self if self.is_whole else replace(self, panel_threads=0)
         return alone.map(lambda panel: (panel.rows, panel.cols, panel.X))
 
     def sum(self, work: Callable[[Panel], Array]) -> Array:
@@ -140,7 +140,7 @@ class Stack:
             squares[:, rows] += part
         return squares
 
-    def matrices(self, chosen: Rows) -> "Stack":
+    def matrices(self, chosen: Indices) -> "Stack":
         """Some of the matrices, in float64."""
         if self.shape[0] == 1 and self.dtype == np.float64:
             return self
@@ -188,7 +188,7 @@ class Stack:
     def matrix(self, i: int) -> "Stack":
         return self.matrices(np.array([i]))
 
-    def take(self, chosen: Rows) -> Array:
+    def take(self, chosen: Indices) -> Array:
         """These rows, which are in rising order."""
         taken = self.backend.xp.empty((len(chosen), self.shape[2]))
         _, N, D = self.shape
@@ -228,7 +228,7 @@ class Stack:
 
         return replace(self, fetch=fetch)
 
-    def runs(self, chosen: Rows) -> list[Rows]:
+    def runs(self, chosen: Indices) -> list[Indices]:
         """Split rows into runs for which a few products by `dot` and `combine` fit in memory."""
         bytes_per_row = 8 * (3 * self.shape[1] + 10 * self.shape[2])
         length = max(1, min(self.spare_bytes // 2, 1 << 28) // bytes_per_row)

@@ -11,7 +11,7 @@ from precond_cli.backends.base import Array, diagonal
 from precond_cli.errors import InputError, NumericalError
 from precond_cli.fisher.core import shift, trace
 from precond_cli.fisher.diagnostics import as_lambda, spread
-from precond_cli.fisher.inverse import spectrum
+from precond_cli.fisher.inverse import eigenpairs_of
 from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.stack import Panel, Stack
 
@@ -38,10 +38,12 @@ def check_alphas(alphas: Sequence[float]) -> None:
 
 def sweep(R: Stack, alphas: Sequence[float]) -> tuple[Effects, Array]:
     """Also gives each row's ‖r_n‖²."""
-    backend, xp, to_host = R.backend, R.backend.xp, R.backend.to_host
+    backend = R.backend
+    xp = R.backend.xp
+    to_host = R.backend.to_host
     K = R.gram()
     t = trace(K)
-    e, V = spectrum(R, K, t)
+    e, V = eigenpairs_of(R, K, t)
     mu = xp.concatenate([shift(R, t, Method(alpha)) for alpha in alphas], axis=1)
 
     # Padding adds zero eigenvalues at the low end, which are not the matrix's own.
@@ -68,7 +70,9 @@ def _one_pass(
     R: Stack, t: Array, e: Array, V: Array, mu: Array, squares: Array
 ) -> tuple[NDArray[Any], ...]:
     """The effective rank, β's spread and the angle for these shifts. Fills a tall R's squares."""
-    backend, xp, to_host = R.backend, R.backend.xp, R.backend.to_host
+    backend = R.backend
+    xp = R.backend.xp
+    to_host = R.backend.to_host
     beta = np.empty((*mu.shape, R.shape[1]))
     step = max(1, e.shape[1] // 4)  # So that the temporary arrays are about as large as a panel.
     parts = [slice(first, first + step) for first in range(0, mu.shape[1], step)]

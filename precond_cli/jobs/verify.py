@@ -76,7 +76,9 @@ class Verify(Operation[list[Finding]]):
     ) -> None:
         """`given` holds the arguments of `Method` and `Reading` that the user gave."""
         self.method, self.reading = settings_from(given)
-        self._given, self._tolerance, self._rows = given, tolerance, rows
+        self._given = given
+        self._tolerance = tolerance
+        self._rows = rows
         self._explained = 0
 
     def subjects(self, address: str, partner: str | None, inputs: Inputs) -> Iterator[Subject]:
@@ -197,7 +199,9 @@ def _checked_rows(rows: list[range] | None, item: WorkItem) -> NDArray[np.bool_]
 def _findings(
     item: WorkItem, method: Method, tolerance: Tolerance, checks: RowChecks
 ) -> Iterator[Finding]:
-    batching, block, checked = item.batching, item.block, checks.checked
+    batching = item.batching
+    block = item.block
+    checked = checks.checked
     spreads, failed = spread(checks.errors, checked).tolist(), checks.failed
     worst, counts = checks.worst_rows.tolist(), checked.sum(axis=1).tolist()
     faults = {name: rows.sum(axis=1).tolist() for name, rows in checks.faults.items()}
@@ -221,5 +225,7 @@ def _explain(item: WorkItem, finding: Finding, backend: Backend) -> Explanation 
     if item.in_panels or bytes_to_explain(item.block.batch, item.batching.cols) > spare:
         return None
     real = item.readers[0].real(item.block)
-    R, P, real = item.load(0)[i], item.load(1)[i], None if real is None else real[i]
+    if real is not None:
+        real = real[i]
+    R, P = item.load(0)[i], item.load(1)[i]
     return explain(backend, R, P, real, finding.method, finding.tolerance, spare)

@@ -224,9 +224,8 @@ def eliminate(typing: Any, target: Any, factor: Any, source: Any, column: Any) -
             factor, vectors.load(source, start), vectors.load(target, start)
         )
         columns = ir.VectorType(lane, COLS)(list(range(COLS)))
-        is_column = builder.icmp_signed(
-            "==", columns, vectors.broadcast(builder.trunc(column, lane))
-        )
+        wanted = vectors.broadcast(builder.trunc(column, lane))
+        is_column = builder.icmp_signed("==", columns, wanted)
         vectors.store(builder.select(is_column, vectors.broadcast(factor), total), target, start)
 
     return types.void(target, target.dtype, source, _INDEX), build

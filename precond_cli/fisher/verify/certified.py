@@ -25,14 +25,14 @@ from precond_cli.fisher.refine import (
     rounding_noise,
     times_definition,
 )
-from precond_cli.fisher.stack import Panel, Rows, Stack
+from precond_cli.fisher.stack import Indices, Panel, Stack
 from precond_cli.fisher.verify.comparison import DD, QQ, RR, Comparison, Tolerance
 from precond_cli.fisher.verify.direct import direct_rows, is_unchanged
 
 CERTAIN = 1e-6  # No reference row may have a looser bound.
 ROUNDING = 2.0**-53
 
-Take = Callable[[int, Rows], tuple[Array, Array]]  # Rows of matrix i, from R and from P.
+Take = Callable[[int, Indices], tuple[Array, Array]]  # Rows of matrix i, from R and from P.
 
 
 def compare_certified(solution: Solution, P: Stack, tolerance: Tolerance) -> Comparison:
@@ -41,9 +41,13 @@ def compare_certified(solution: Solution, P: Stack, tolerance: Tolerance) -> Com
 
 class _Certifier:
     def __init__(self, solution: Solution, P: Stack, tolerance: Tolerance) -> None:
-        self.solution, self.P, self.rtol = solution, P, tolerance.limit
-        self.R, self.method = R, method = solution.S.R, solution.method
-        self.xp = xp = R.backend.xp
+        self.solution = solution
+        self.P = P
+        self.rtol = tolerance.limit
+        R, method = solution.S.R, solution.method
+        xp = R.backend.xp
+        self.R, self.method = R, method
+        self.xp = xp
         self.comparison = Comparison(R, tolerance)
         self.K = None if R.is_wide else R.sum(lambda panel: panel.X.mT @ panel.X)
         if self.K is None or method.per_row_lambda:
@@ -60,7 +64,10 @@ class _Certifier:
         ]
 
     def _shift(self) -> Array:
-        xp, method, N, D = self.xp, self.method, self.R.N, self.R.shape[2]
+        xp = self.xp
+        method = self.method
+        N = self.R.N
+        D = self.R.shape[2]
         if method.alpha is None:
             return xp.asarray((N - 1) * method.lam)
         if not method.per_row_lambda:
@@ -97,7 +104,7 @@ class _Certifier:
         residual += self.mu[:, rows, None] * Q
         residual -= X * (dots(X, Q) + self.unit[..., None])
 
-        def take(i: int, run: Rows) -> tuple[Array, Array]:
+        def take(i: int, run: Indices) -> tuple[Array, Array]:
             return X[i, run - rows.start], P[i, run - rows.start]
 
         self._record(rows, self.comparison.row_sums(X, P, Q), norms(residual), take)
@@ -120,11 +127,12 @@ class _Certifier:
             sums = self.comparison.row_sums(panel.X, self._given(panel), Q)
             return self.xp.stack([*sums, dots(residual, residual)[..., 0]])
 
-        def take(i: int, run: Rows) -> tuple[Array, Array]:
+        def take(i: int, run: Indices) -> tuple[Array, Array]:
             return R.matrix(i).take(run), self.P.matrix(i).take(run)
 
         totals = R.sum(measure)
-        self._record(slice(0, R.shape[1]), totals[:-1], totals[-1] ** 0.5, take)
+        sums, squared_residuals = totals[:-1], totals[-1]
+        self._record(slice(0, R.shape[1]), sums, squared_residuals**0.5, take)
 
     def _record(self, rows: slice, sums: Array, residual: Array, take: Take) -> None:
         """Record a run of rows, after replacing the references that are not certain enough."""
@@ -133,9 +141,9 @@ class _Certifier:
         def is_loose(floor: Array) -> Array:
             bound = (residual / size + ROUNDING * self.trace) / floor
             could_flip = abs(sums[DD] ** 0.5 / size - self.rtol) < bound
-            return (~(bound <= CERTAIN) | could_flip | (sums[QQ] < SMALL_SQUARE)) & (
-                (sums[RR] > 0) | (size != 0)
-            )
+            is_uncertain = ~(bound <= CERTAIN) | could_flip | (sums[QQ] < SMALL_SQUARE)
+            is_nonzero = (sums[RR] > 0) | (size != 0)
+            return is_uncertain & is_nonzero
 
         floor = self.mu[:, rows]
         loose = is_loose(floor)
@@ -151,7 +159,8 @@ class _Certifier:
             through_K = self.K is not None and bool(rounding_of_K <= CERTAIN / 4)
             if not (through_K or i in self.unchanged):
                 chosen = self._settle_cheaply(i, rows, chosen, sums, take)
-            for run in [chosen] if through_K else self.R.runs(chosen):
+            runs = [chosen] if through_K else self.R.runs(chosen)
+            for run in runs:
                 r, p = take(i, rows.start + run)
                 q = r
                 if i not in self.unchanged:
@@ -162,7 +171,9 @@ class _Certifier:
         unit[self.unchanged] = np.inf  # γ = 0 and β = 1.
         self.comparison.record(rows, sums, unit)
 
-    def _settle_cheaply(self, i: int, rows: slice, chosen: Rows, sums: Array, take: Take) -> Rows:
+    def _settle_cheaply(
+        self, i: int, rows: slice, chosen: Indices, sums: Array, take: Take
+    ) -> Indices:
         """Gives the rows that are left. The basis comes from the fast path, but any would do."""
         run, R = rows.start + chosen, self.R.matrix(i)
         u, _, left = cheaply_refined(self.solution.S, i, R, run, self.mu[i, run][:, None], CERTAIN)
@@ -174,7 +185,9 @@ class _Certifier:
     def _least_eigenvalue(self) -> Array:
         return self.R.backend.eigenvalues(self.K)[:, :1] - 64 * ROUNDING * self.trace
 
-    def _certain_rows(self, i: int, rows: Rows, r: Array, floor: Array, through_K: bool) -> Array:
+    def _certain_rows(
+        self, i: int, rows: Indices, r: Array, floor: Array, through_K: bool
+    ) -> Array:
         """u_n, refined and certified, or else solved directly."""
         R, mu = self.R.matrix(i), self.mu[i, rows][:, None]
         K: Any = self.K

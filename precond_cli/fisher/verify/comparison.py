@@ -10,7 +10,7 @@ from precond_cli.backends.base import Array
 from precond_cli.errors import InputError, parameter
 from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.refine import SMALL_SQUARE, directions, dots
-from precond_cli.fisher.stack import Rows, Stack
+from precond_cli.fisher.stack import Indices, Stack
 from precond_cli.fisher.verify.direct import direct_rows, is_unchanged
 
 DEFAULT_RTOL = 1e-4
@@ -58,7 +58,9 @@ class Comparison:
     def row_sums(self, r: Array, p: Array, q: Array) -> Array:
         """Dot products that add up over panels of columns. RR is 0 only for a row of zeros."""
         xp, tolerance = self._backend.xp, self._tolerance
-        d, rr, qq = p - q, dots(r, r)[..., 0], dots(q, q)[..., 0]
+        d = p - q
+        rr = dots(r, r)[..., 0]
+        qq = dots(q, q)[..., 0]
         if not rr.all():
             rr = xp.maximum(rr, 1e-300 * (r != 0).any(axis=-1))
         if ((qq < q.shape[-1] * (1e9 * tolerance.step) ** 2) & (rr > 0)).any():
@@ -79,7 +81,7 @@ class Comparison:
             sums[DQ, small], sums[QQ, small] = SMALL_SQUARE * along, SMALL_SQUARE
         return sums
 
-    def record(self, rows: slice | Rows, sums: Array, unit: Array, matrices: Any = None) -> None:
+    def record(self, rows: slice | Indices, sums: Array, unit: Array, matrices: Any = None) -> None:
         """Take the `row_sums` of some rows, whose reference is q = unit · u."""
         dd, dq, qq, rq, rr, rd = self._backend.to_host(sums)
         at = (slice(None) if matrices is None else matrices, rows)

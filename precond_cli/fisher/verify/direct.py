@@ -2,21 +2,25 @@
 
 from precond_cli.backends.base import Array
 from precond_cli.errors import NumericalError, ResourceError, parameter
-from precond_cli.fisher.method import NEGLIGIBLE_TRACE, TRACE_FLOOR, Method
-from precond_cli.fisher.stack import Rows, Stack
+from precond_cli.fisher.method import TRACE_FLOOR, Method
+from precond_cli.fisher.stack import Indices, Stack
 
 RUN = 64
 
 
 def is_unchanged(N: int, trace: float, method: Method) -> bool:
     """Whether P is R: with one row, or rescaled from rows that are nothing beside λ."""
-    return N < 2 or (method.rescale and trace < min(NEGLIGIBLE_TRACE, 1e-9 * (method.lam or 1)))
+    return N < 2 or (method.rescale and trace < method.negligible_trace)
 
 
-def direct_rows(R: Stack, rows: Rows, method: Method, accuracy: float) -> Array:
+def direct_rows(R: Stack, rows: Indices, method: Method, accuracy: float) -> Array:
     """p_n, not rescaled, for these rows of a stack of one matrix that has at least two rows."""
-    xp, N, D = R.backend.xp, int(R.real_rows[0]), R.shape[2]
-    needed = 8 * D * (4 * D + len(rows) + (R.shape[1] if R.is_wide else 0))
+    xp = R.backend.xp
+    N = int(R.real_rows[0])
+    D = R.shape[2]
+    needed = 8 * D * (4 * D + len(rows))
+    if R.is_wide:  # It is read whole.
+        needed += 8 * D * R.shape[1]
     if needed > R.spare_bytes:
         raise ResourceError(
             f"a direct solve with {D:,} columns needs {needed / 2**20:,.0f}M of memory",
@@ -45,13 +49,16 @@ def direct_rows(R: Stack, rows: Rows, method: Method, accuracy: float) -> Array:
     return P
 
 
-def _sum_outside(R: Stack, run: Rows) -> Array:
+def _sum_outside(R: Stack, run: Indices) -> Array:
     """Σ r_m r_mᵀ over the rows that are not in the run."""
-    xp, (_, N, D) = R.backend.xp, R.shape
+    xp = R.backend.xp
+    _, N, D = R.shape
     keep = xp.ones(N, bool)
     keep[run] = False
     total = xp.zeros((D, D))
-    for rows, _, X in [(slice(None), None, R.whole.X)] if R.is_wide else R:
+    # A wide R's panels are columns, and this sum needs whole rows.
+    panels = [(slice(None), slice(None), R.whole.X)] if R.is_wide else R
+    for rows, _, X in panels:
         kept = X[0, keep[rows]]
         total += kept.T @ kept
     return total

@@ -77,23 +77,27 @@ def explain(
 
 class _Diagnosis:
     def __init__(self, R: Stack, P: Array, given: Method, tolerance: Tolerance) -> None:
-        self.R, self.X, self.P, self.xp = R, R.whole.X[0], P, R.backend.xp
+        self.R = R
+        self.X = R.whole.X[0]
+        self.P = P
+        self.xp = R.backend.xp
         self.given, self.tolerance = given, tolerance
         self.unscaled, self.weights = self._solve(R, given)
         self.trace = float(self.weights.rr.sum())
-        self.lam_per_alpha = max(self.trace, TRACE_FLOOR) / self.X.size
+        self.lam_per_alpha: float = max(self.trace, TRACE_FLOOR) / self.X.size
         self.alpha = given.alpha or self._lambda_of(given) / self.lam_per_alpha
         self.expected = self._scaled(self.unscaled, given.rescale)
         self.narrow = narrow_type(R.backend, P, tolerance)
 
     def explanations(self) -> Iterator[Explanation]:
         """The simplest first."""
-        given, (N, D) = self.given, self.X.shape
+        given = self.given
+        N, D = self.X.shape
         if self.matches(self.X):
             yield Explanation("unchanged", "P is R itself: it was not preconditioned.")
         if N == D and self.matches(self.expected.T):
             yield Explanation("transposed", "P is the transpose of the right result.")
-        if self.narrow and self.matches(self.expected, self.narrow[1]):
+        if self.narrow and self.matches(self.expected, self.narrow.tolerance):
             yield Explanation("rounding", self._narrow_message())
         yield from self._rescaled_or_not(given, self.unscaled)
         yield from self._multiple(given, self.unscaled)
@@ -102,10 +106,8 @@ class _Diagnosis:
             return
         sample = Sample(self.R, self.P, self.weights.rr[0])
         fit = cache(lambda variant: sample.fit(variant, self.alpha))
-        for variant, place in () if given.per_row_lambda else _MISCOUNTS.items():
-            if self._could_match(sample.errors(self.alpha, variant)) and self._miscounted(variant):
-                message = f"P is the result of {_flags(given)}, but with N for N−1 {place}."
-                yield self._with_settings("n-for-n-1", message, given)
+        if not given.per_row_lambda:
+            yield from self._miscounts(sample)
         # Other settings can be off by no more than rounding is, but a fit removes their error.
         at_given = np.median(sample.errors(self.alpha, Variant()))
         if np.median(fit(Variant()).errors) >= at_given / 5 and self._is_rounding(
@@ -137,7 +139,7 @@ class _Diagnosis:
 
     def _could_match(self, sampled_errors: Array) -> bool:
         """A sample is measured at its best scale, and without allowing for steps."""
-        limit = (self.narrow[1] if self.narrow else self.tolerance).limit
+        limit = (self.narrow.tolerance if self.narrow else self.tolerance).limit
         return bool(np.median(sampled_errors) <= 2 * limit + 1e-6)
 
     def _solve(self, R: Stack, method: Method) -> tuple[Array, Weights]:
@@ -149,13 +151,17 @@ class _Diagnosis:
             return P
         if self.trace < 1e-250:
             return self.X
-        if not (squares := dots(P, P).sum()) > 1e-250:
+        squares = dots(P, P).sum()
+        if not squares > 1e-250:
             P = P / abs(P).max()
             squares = dots(P, P).sum()
         return P * (self.trace / squares) ** 0.5
 
     def _lambda_of(self, method: Method) -> float:
-        return method.lam or (method.alpha or 0) * self.lam_per_alpha
+        if method.alpha is not None:
+            return method.alpha * self.lam_per_alpha
+        assert method.lam is not None
+        return method.lam
 
     def _rescaled_or_not(self, method: Method, unscaled: Array) -> Iterator[Explanation]:
         for each in (replace(method, rescale=False), replace(method, rescale=True)):
@@ -163,7 +169,7 @@ class _Diagnosis:
             if self.matches(P):
                 message = f"P was made with other settings. It passes with: {_flags(each)}"
                 yield self._with_settings("settings", message, each)
-            if self.narrow and self.matches(P, self.narrow[1]):
+            if self.narrow and self.matches(P, self.narrow.tolerance):
                 message = f"P was made with {_flags(each)}. {self._narrow_message()}"
                 yield self._with_settings("settings", message, each)
 
@@ -190,6 +196,12 @@ class _Diagnosis:
                     "its rows lack the leave-one-out factor β."
                 )
                 yield self._with_settings("missing-beta", message, each)
+
+    def _miscounts(self, sample: Sample) -> Iterator[Explanation]:
+        for variant, place in _MISCOUNTS.items():
+            if self._could_match(sample.errors(self.alpha, variant)) and self._miscounted(variant):
+                message = f"P is the result of {_flags(self.given)}, but with N for N−1 {place}."
+                yield self._with_settings("n-for-n-1", message, self.given)
 
     def _miscounted(self, variant: Variant) -> bool:
         N = len(self.X)
@@ -218,8 +230,9 @@ class _Diagnosis:
     def _other_settings_and_rounding(self, sample: Sample, alpha: float) -> Iterator[Explanation]:
         method = self._spellings(alpha, per_row=False)[0]
         unscaled, _ = self._solve(self.R, method)
-        sizes = [float(norms(self._scaled(unscaled, r) - self.P).sum()) for r in (False, True)]
-        method = replace(method, rescale=sizes[1] < sizes[0])
+        off_unscaled = float(norms(unscaled - self.P).sum())
+        off_rescaled = float(norms(self._scaled(unscaled, rescale=True) - self.P).sum())
+        method = replace(method, rescale=off_rescaled < off_unscaled)
         # Rounding alone can move the fitted α this far from the given one.
         is_as_given = abs(alpha / self.alpha - 1) < 0.02 and method.rescale == self.given.rescale
         if is_as_given and not self.given.per_row_lambda:
@@ -270,7 +283,7 @@ class _Diagnosis:
     def _narrow_message(self) -> str:
         assert self.narrow
         return (
-            f"Rounding: P's values were rounded to {self.narrow[0]}, and are right for that type."
+            f"Rounding: P's values were rounded to {self.narrow.name}, and are right for that type."
         )
 
     def _with_settings(self, cause: str, message: str, method: Method) -> Explanation:
@@ -280,5 +293,9 @@ class _Diagnosis:
 
 
 def _flags(method: Method) -> str:
-    shift = f"--alpha {method.alpha:.7g}" if method.alpha else f"--lambda {method.lam:.7g}"
-    return shift + " --rescale" * method.rescale + " --per-row-lambda" * method.per_row_lambda
+    flags = [f"--alpha {method.alpha:.7g}" if method.alpha else f"--lambda {method.lam:.7g}"]
+    if method.rescale:
+        flags.append("--rescale")
+    if method.per_row_lambda:
+        flags.append("--per-row-lambda")
+    return " ".join(flags)

@@ -6,7 +6,7 @@ import numpy as np
 
 from precond_cli.backends.base import Array
 from precond_cli.fisher.core import trace
-from precond_cli.fisher.inverse import spectrum
+from precond_cli.fisher.inverse import eigenpairs_of
 from precond_cli.fisher.method import TRACE_FLOOR
 from precond_cli.fisher.stack import Stack
 
@@ -23,8 +23,14 @@ class Variant(NamedTuple):
     n_in_G: bool = False
     n_in_beta: bool = False
 
+    def count_in_G(self, N: int) -> int:
+        return N if self.n_in_G else N - 1
 
-class Fit(NamedTuple):
+    def count_in_beta(self, N: int) -> int:
+        return N if self.n_in_beta else N - 1
+
+
+class FittedAlpha(NamedTuple):
     alpha: float
     errors: Array  # Of the sampled rows.
 
@@ -35,20 +41,25 @@ class Sample:
     _V: Array  # These rows of a wide R's eigenvectors, or None.
 
     def __init__(self, R: Stack, P: Array, squares: Array) -> None:
-        to_host, X, K = R.backend.to_host, R.whole.X[0], R.gram()
-        (e,), (V,) = spectrum(R, K, trace(K))
+        to_host = R.backend.to_host
+        X = R.whole.X[0]
+        K = R.gram()
+        (e,), (V,) = eigenpairs_of(R, K, trace(K))
         squares = to_host(squares)
         real = np.flatnonzero(squares > 1e-250)
         self.rows = real[np.linspace(0, len(real) - 1, min(ROWS_SAMPLED, len(real))).astype(int)]
-        (self._N, self._D), self._e = X.shape, to_host(e)
+        self._N, self._D = X.shape
+        self._e = to_host(e)
         self._trace, self._squares = squares.sum(), squares[self.rows, None]
         if R.is_wide:  # The basis is VᵀR/√e, as far as it stands out from rounding.
-            lengths = np.sqrt(self._e) * (self._e > 1e-13 * self._e[-1])
+            lengths = np.where(self._e > 1e-13 * self._e[-1], np.sqrt(self._e), 0)
             self._V = to_host(V[self.rows])
             self._r = self._V * lengths
             self._p = to_host(P[self.rows] @ X.T @ V) / np.where(lengths, lengths, np.inf)
         else:
-            self._V, self._r, self._p = None, to_host(X[self.rows] @ V), to_host(P[self.rows] @ V)
+            self._V = None
+            self._r = to_host(X[self.rows] @ V)
+            self._p = to_host(P[self.rows] @ V)
 
     def condition_at(self, mu: float) -> float:
         return float((self._e[-1] + mu) / (self._e[0] + mu))
@@ -59,7 +70,7 @@ class Sample:
             lam = alpha * np.maximum(self._trace - self._squares, TRACE_FLOOR) / ((N - 1) * D)
         else:
             lam = alpha * max(self._trace, TRACE_FLOOR) / (N * D)
-        count = N - (not variant.n_in_G)
+        count = variant.count_in_G(N)
         gains = 1 / (self._e + count * lam)
         if self._V is None:
             slack = 1 - np.vecdot(self._r, self._r * gains)[:, None]
@@ -73,7 +84,7 @@ class Sample:
         here, p = self._weighted(self.predict(alpha, variant))
         return np.linalg.norm(p / _share(p, here) - here, axis=1)
 
-    def fit(self, variant: Variant, given_alpha: float) -> Fit:
+    def fit(self, variant: Variant, given_alpha: float) -> FittedAlpha:
         """Gauss–Newton in log α, on the rows' relative errors, which rounding hardly biases."""
         trials = [given_alpha, *10.0 ** np.arange(-8, 9)]
         misfits = [np.nan_to_num(self.errors(a, variant).mean(), nan=np.inf) for a in trials]
@@ -86,7 +97,7 @@ class Sample:
             if not abs(change) > 1e-8:
                 break
             alpha *= float(np.exp(np.clip(change, -1, 1)))
-        return Fit(alpha, self.errors(alpha, variant))
+        return FittedAlpha(alpha, self.errors(alpha, variant))
 
     def _weighted(self, prediction: Array, *others: Array) -> list[Array]:
         sizes = np.linalg.norm(prediction, axis=1, keepdims=True)
@@ -100,5 +111,5 @@ def _share(A: Array, B: Array) -> Array:
 
 def beta_of(slack: Array, N: int, variant: Variant) -> Array:
     """β = m/(m − γ), where γ = c h and the slack is 1 − h. Both c and m should be N − 1."""
-    c, m = N - (not variant.n_in_G), N - (not variant.n_in_beta)
+    c, m = variant.count_in_G(N), variant.count_in_beta(N)
     return m / (m - c + c * slack)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,12 @@ TRIALS = 3
 CHEAP_SIDE = 800  # A float32 inverse of this size takes a few hundredths of a second.
 
 
-def narrow_type(backend: Backend, P: Array, tolerance: Tolerance) -> tuple[str, Tolerance] | None:
+class NarrowType(NamedTuple):
+    name: str
+    tolerance: Tolerance
+
+
+def narrow_type(backend: Backend, P: Array, tolerance: Tolerance) -> NarrowType | None:
     """A 16-bit type that holds every value of a wider P exactly, and the tolerance for it."""
     if tolerance.rounding > 2.0**-12:
         return None
@@ -27,8 +33,9 @@ def narrow_type(backend: Backend, P: Array, tolerance: Tolerance) -> tuple[str, 
         is_bfloat16 = (single == part).all() and not (single.view(np.uint32) & 0xFFFF).any()
         if not (is_bfloat16 or (part.astype(np.float16) == part).all()):
             return None
-    name, rounding, step = ("bfloat16", -8, -133) if is_bfloat16 else ("float16", -11, -24)
-    return name, replace(tolerance, rtol=None, rounding=2.0**rounding, step=2.0**step)
+    if is_bfloat16:
+        return NarrowType("bfloat16", replace(tolerance, rtol=None, rounding=2**-8, step=2**-133))
+    return NarrowType("float16", replace(tolerance, rtol=None, rounding=2**-11, step=2**-24))
 
 
 def float32_results(R: Stack, lam: float) -> Iterator[Array]:
@@ -45,7 +52,8 @@ def float32_results(R: Stack, lam: float) -> Iterator[Array]:
 
 
 def _formula(R: Stack, lam: float, by_rows: bool, random: np.random.Generator) -> Array:
-    xp, (_, N, D) = R.backend.xp, R.shape
+    xp = R.backend.xp
+    _, N, D = R.shape
     # Shuffling changes the order of the sums, and so draws other roundings.
     rows, cols = xp.asarray(random.permutation(N))[:, None], xp.asarray(random.permutation(D))
     X = R.whole.X[0][rows, cols].astype(np.float32)
@@ -65,14 +73,15 @@ def _modelled_on_long_side(
     Outside the rows' span G⁻¹ is 1/λ. So the roundings of G's entries, ε d_i d_j with d² its
     diagonal, and those of the product with r, each reach q divided by λ.
     """
-    X, (_, N, D) = R.whole.X[0], R.shape
+    X = R.whole.X[0]
+    _, N, D = R.shape
     (Q,), weights = prepare(R, Method(lam=lam)).panel_of_P(R.whole, np.float64)
     Q /= weights.beta[0, :, None]
     d = (lam + (X * X).sum(axis=0) / (N - 1)) ** 0.5
-    spread = 2.0**-24 / lam * (norms(Q * d)[:, None] * d + abs(X))
+    noise_size = 2.0**-24 / lam * (norms(Q * d)[:, None] * d + abs(X))
     for random in randoms:
         noise = R.backend.to_device(random.standard_normal((N, D), np.float32))
-        yield _times_beta(X, Q + spread * noise)
+        yield _times_beta(X, Q + noise_size * noise)
 
 
 def _times_beta(X: Array, Q: Array) -> Array:

@@ -93,7 +93,8 @@ class Storage:
     def _check_virtual(self, dataset: Any, creation: Any, own: Checked, depth: int) -> Checked:
         if depth > _DEEPEST_VIRTUAL:
             raise InputError("the virtual dataset is its own source")
-        covered, spaces, (grain, _, conventions) = 0, [], own
+        covered, spaces = 0, []
+        grain, conventions = own.grain, own.conventions
         for index in range(creation.get_virtual_count()):
             path = creation.get_virtual_filename(index).replace("%%", "%")
             name = creation.get_virtual_dsetname(index).replace("%%", "%")
@@ -109,7 +110,7 @@ class Storage:
             chunk, holes, theirs = self.check(source, source.dtype, depth + 1)
             if holes and wanted and (place := _first_hole(holes, chunk, *part.get_select_bounds())):
                 raise InputError(f"the virtual dataset's {title} has {holes.what} at {place}")
-            if theirs[:3] not in (Conventions()[:3], conventions[:3]):
+            if theirs.packing not in (Conventions().packing, conventions.packing):
                 raise InputError(f"the virtual dataset's {title} is packed in another way")
             fills = tuple(dict.fromkeys(conventions.fills + theirs.fills))
             conventions = conventions._replace(fills=fills)

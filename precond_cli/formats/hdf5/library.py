@@ -26,7 +26,7 @@ _ACCESS = _access()
 
 
 @contextmanager
-def reading() -> Iterator[None]:
+def translating_errors() -> Iterator[None]:
     try:
         yield
     except PrecondError:

@@ -21,7 +21,9 @@ def find_file(path: str, home: str, variable: str) -> str | None:
     relative = os.path.basename(path) if os.path.isabs(path) else path
     folders = os.path.dirname(home), "", os.path.dirname(os.path.realpath(home))
     places = [os.path.join(each, relative) for each in (*with_prefix(variable, home), *folders)]
-    return next(filter(os.path.isfile, [path] * os.path.isabs(path) + places), None)
+    if os.path.isabs(path):
+        places.insert(0, path)
+    return next(filter(os.path.isfile, places), None)
 
 
 def files_on_the_way(start: Any, name: bytes) -> Iterator[str]:

@@ -15,7 +15,7 @@ from precond_cli.errors import InputError, PrecondError
 from precond_cli.formats import refusals
 from precond_cli.formats.base import NO_SETTINGS, Contents, Entry, Scalar, UnusableArray
 from precond_cli.formats.hdf5.integrity import Storage
-from precond_cli.formats.hdf5.library import LIBRARY_ERRORS, OpenFile, open_file, reading
+from precond_cli.formats.hdf5.library import LIBRARY_ERRORS, OpenFile, open_file, translating_errors
 from precond_cli.formats.hdf5.values import decoded
 from precond_cli.formats.result_file import SIGNATURE_KEY, name_bytes, name_text, recorded_settings
 from precond_cli.formats.storage.arrays import (
@@ -35,7 +35,7 @@ _MATLAB_INTERNALS = ("/#refs#", "/#subsystem#")
 
 
 def contents(source: FileSource, cleanup: ExitStack) -> Contents:
-    with reading():
+    with translating_errors():
         file = open_file(source)
         cleanup.callback(file.close)
         return Contents(_entries(file), _settings(file), partial(_find, file), may_link=True)
@@ -79,7 +79,7 @@ def _dataset_entry(file: OpenFile, name: str) -> Entry:
 
 
 def _entries(file: OpenFile) -> Iterator[Entry]:
-    with reading():
+    with translating_errors():
         yield from _walk(file, h5g.open(file.id, b"/"), "", ())
 
 
@@ -121,7 +121,7 @@ def _not_an_array(file: OpenFile, group: Any, name: str, links: list[bytes]) -> 
 def _follow(file: OpenFile, group: Any, link: bytes) -> Any:
     kind = group.links.get_info(link).type
     if kind == h5l.TYPE_HARD:
-        with reading():
+        with translating_errors():
             return h5o.open(group, link)
     target = group.links.get_val(link)
     if kind == h5l.TYPE_EXTERNAL:
@@ -146,7 +146,7 @@ _PLAIN_TYPES = [
 
 
 def load_dataset(file: OpenFile, name: str) -> TypedArray:
-    with reading():
+    with translating_errors():
         dataset = h5d.open(file.id, name_bytes(name))
         stored_shape, is_matlab = dataset.shape, h5a.exists(dataset, b"MATLAB_class")
         try:
@@ -181,7 +181,7 @@ def load_dataset(file: OpenFile, name: str) -> TypedArray:
 
 
 def _text(file: OpenFile, name: str) -> Any:
-    with reading():
+    with translating_errors():
         return h5py.Dataset(h5d.open(file.id, name_bytes(name)))[()]
 
 
@@ -236,11 +236,13 @@ class _LibraryArray(GrainedArray):
     ) -> None:
         """A `step` of -1 reverses the axes."""
         super().__init__(shape[::step], element, grain[::step])
-        self._file, self._link, self._step = file, name_bytes(name), step
+        self._file = file
+        self._link = name_bytes(name)
+        self._step = step
 
     def read_box(self, box: Box) -> NDArray[Any]:
         box = box[:: self._step]
-        with reading():
+        with translating_errors():
             # An open dataset keeps megabytes of cached chunks, and a file can have thousands.
             dataset = h5d.open(self._file.id, self._link)
             selection = dataset.get_space()

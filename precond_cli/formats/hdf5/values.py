@@ -30,6 +30,10 @@ class Conventions(NamedTuple):
     is_unsigned: bool = False
     fills: tuple[Any, ...] = ()
 
+    @property
+    def packing(self) -> tuple[Any, Any, bool]:
+        return self.scale, self.offset, self.is_unsigned
+
 
 def conventions_of(dataset: Any, creation: Any, stored: np.dtype[Any]) -> Conventions:
     found = Conventions()
@@ -49,10 +53,15 @@ def conventions_of(dataset: Any, creation: Any, stored: np.dtype[Any]) -> Conven
     fills = list(found.fills)
     # Zero is an ordinary value, and NetCDF's default fill does not count for bytes.
     if creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED and stored.itemsize > 1:
-        creation.get_fill_value(value := np.zeros(1, stored))
+        value = np.zeros(1, stored)
+        creation.get_fill_value(value)
         fills += value[value != 0].tolist()
     with np.errstate(all="ignore"):  # An attribute may be wider than the values.
-        kept = (stored.type(fill) if stored.kind == "f" else fill for fill in fills if fill == fill)
+        kept = (
+            stored.type(fill) if stored.kind == "f" else fill
+            for fill in fills
+            if not np.isnan(fill)
+        )
         return found._replace(fills=tuple(dict.fromkeys(map(float, kept))))
 
 
@@ -62,7 +71,8 @@ def _numbers(dataset: Any, name: str) -> NDArray[Any]:
     attribute = h5a.open(dataset, name.encode())
     if attribute.dtype.kind not in "iuf" or attribute.shape is None:
         raise InputError(f"its {name} is not a number")
-    attribute.read(values := np.empty(attribute.shape, attribute.dtype))
+    values = np.empty(attribute.shape, attribute.dtype)
+    attribute.read(values)
     return values.ravel()
 
 
@@ -73,15 +83,19 @@ def decoded(array: TypedArray, conventions: Conventions, holes: Holes | None) ->
 
 class _Decoded(TypedArray):
     def __init__(self, stored: TypedArray, conventions: Conventions, holes: Holes | None) -> None:
-        element, (scale, offset, _, fills) = stored.element, conventions
-        if factors := [number for number in (scale, offset) if number is not None]:
+        element = stored.element
+        scale, offset, _, fills = conventions
+        factors = [number for number in (scale, offset) if number is not None]
+        if factors:
             dtype = np.result_type(element.dtype, *factors)
             step = element.step * abs(float(1 if scale is None else scale))
             rounding = max(element.rounding, float(np.finfo(dtype).eps) / 2)
             name = f"{dtype} packed as {element.name}"
             element = element._replace(name=name, dtype=dtype, rounding=rounding, step=step)
         super().__init__(stored.shape, element)
-        self._stored, self._conventions, self._holes = stored, conventions, holes
+        self._stored = stored
+        self._conventions = conventions
+        self._holes = holes
         self.may_lack_values = bool(fills or holes)
 
     def fill(self, out: NDArray[Any], rows: range, columns: range) -> None:
@@ -100,7 +114,8 @@ class _Decoded(TypedArray):
         rows, columns = range(row, row + 1), range(column, column + 1)
         if self._holes and self._in_holes(rows, columns).any():
             return self._holes.what
-        self._stored.fill(raw := np.empty((1, 1), self._stored.dtype), rows, columns)
+        raw = np.empty((1, 1), self._stored.dtype)
+        self._stored.fill(raw, rows, columns)
         return f"the fill value {raw.item():g}" if raw.item() in self._conventions.fills else None
 
     def _in_holes(self, rows: range, columns: range) -> Any:

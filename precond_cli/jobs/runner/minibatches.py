@@ -103,8 +103,9 @@ class Batching:
     @cached_property
     def axis(self) -> int:
         """The stored axis that holds the columns."""
-        asked = self.reading.feature_axis
-        return (-1 - self.reading.transpose if asked is None else asked) % len(self.shape)
+        if self.reading.feature_axis is not None:
+            return self.reading.feature_axis % len(self.shape)
+        return (-2 if self.reading.transpose else -1) % len(self.shape)
 
     @cached_property
     def is_transposed(self) -> bool:
@@ -122,7 +123,8 @@ class Batching:
 
     @cached_property
     def cols(self) -> int:
-        return self.shape[self.axis] + self.reading.append_ones
+        stored = self.shape[self.axis]
+        return stored + 1 if self.reading.append_ones else stored
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -183,27 +185,36 @@ class Batching:
     def spell_row(self, ordinal: int, row: int) -> str:
         """Its number in its stored matrix, or its place where those were merged."""
         place = self.place(self.number(ordinal, row))
-        return str(place if self.reading.merges_rows and place[1:] else place[-1])
+        return str(place if self.reading.merges_rows and len(place) > 1 else place[-1])
 
     def blocks(self, most: int) -> Iterator[Block]:
         """The array in order, in blocks of at most this many minibatches."""
-        per_group, rows, batch = self.batches_per_group, self.group_rows, self.batch
+        per_group = self.batches_per_group
+        rows = self.group_rows
+        batch = self.batch
         groups = self.count // per_group
         if most >= per_group:
             for group in range(0, groups, most // per_group):
                 taken = min(most // per_group, groups - group)
                 start, stop = group * rows, (group + taken) * rows
-                yield Block(group * per_group, taken * per_group, batch, start, stop, taken)
+                yield Block(
+                    first=group * per_group,
+                    count=taken * per_group,
+                    batch=batch,
+                    start=start,
+                    stop=stop,
+                    groups=taken,
+                )
             return
         for group in range(groups):
             for first in range(0, per_group, most):
                 start, stop = first * batch, min((first + most) * batch, rows)
                 yield Block(
-                    group * per_group + first,
-                    min(most, per_group - first),
-                    min(batch, stop - start),
-                    group * rows + start,
-                    group * rows + stop,
+                    first=group * per_group + first,
+                    count=min(most, per_group - first),
+                    batch=min(batch, stop - start),
+                    start=group * rows + start,
+                    stop=group * rows + stop,
                 )
 
     def locate(self, block: Block, i: int, row: int | None, column: int | None) -> str:
@@ -216,7 +227,8 @@ class Batching:
             )
         *leading, row = self.place(self.number(block.first + i, row))
         if self.reading.feature_axis is not None:
-            return f"row {[*leading, row]}" + f", feature {column}" * (column is not None)
+            place = f"row {[*leading, row]}"
+            return place if column is None else f"{place}, feature {column}"
         along, across = ("column", "row") if self.reading.transpose else ("row", "column")
         place = f"{along} {row}" if column is None else f"{along} {row}, {across} {column}"
         return f"{place} of matrix {leading}" if leading else place

@@ -111,7 +111,7 @@ class Plan(NamedTuple):
     ) -> Stack:
         """One side of a block. `backend` is the plan's, or the CPU once a GPU has failed."""
         if self.cuts(shape[1], shape[2]):
-            facts |= {"panel_length": self.panel_length, "workers": self.panel_threads}
+            facts |= {"panel_length": self.panel_length, "panel_threads": self.panel_threads}
         return Stack(backend, shape, fetch, spare_bytes=self.spare_bytes, **facts)
 
 

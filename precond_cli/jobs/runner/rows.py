@@ -19,7 +19,9 @@ class RowReader:
     def __init__(
         self, array: StoredArray, batching: Batching, mask: NDArray[np.bool_] | None
     ) -> None:
-        self.array, self.batching, self.mask = array, batching, mask
+        self.array = array
+        self.batching = batching
+        self.mask = mask
         self._stored_cols = array.shape[batching.axis]
 
     def read(self, backend: Backend, rows: slice, cols: slice) -> NDArray[Any]:
@@ -30,24 +32,28 @@ class RowReader:
             self.array.read_into(values, rows.start, cols.start)
         else:
             values[:, width:] = 1
-            pieces = _pieces(self.batching, rows, stored, self._stored_cols)
-            for part, count, row, column in pieces if width else ():
-                piece = values[part, :width].reshape(count, -1, width)
-                if self.batching.is_transposed:
-                    piece = piece.mT
-                buffer = np.empty((count * piece.shape[1], piece.shape[2]), values.dtype)
-                for stored_part in _as_stored(self.batching, buffer, row, column):
-                    self.array.read_into(*stored_part)
-                piece[...] = buffer.reshape(piece.shape)
+            if width:  # A panel may hold nothing but the ones.
+                self._read_in_pieces(values[:, :width], rows, stored)
         if self.mask is not None:
             values[~self.mask[rows]] = 0  # Not a product, because padding may hold NaN.
         self.array.require_present(values, partial(self._in_table, rows.start, cols.start))
         return values
 
+    def _read_in_pieces(self, values: NDArray[Any], rows: slice, cols: slice) -> None:
+        for part, count, row, column in _pieces(self.batching, rows, cols, self._stored_cols):
+            piece = values[part].reshape(count, -1, values.shape[1])
+            if self.batching.is_transposed:
+                piece = piece.mT
+            buffer = np.empty((count * piece.shape[1], piece.shape[2]), values.dtype)
+            for stored_part in _as_stored(self.batching, buffer, row, column):
+                self.array.read_into(*stored_part)
+            piece[...] = buffer.reshape(piece.shape)
+
     def _in_table(self, top: int, left: int, row: int, column: int) -> tuple[int, int]:
         if not self.batching.is_transposed:
             return top + row, left + column
-        matrix, within = divmod(top + row, run := self.batching.run)
+        run = self.batching.run
+        matrix, within = divmod(top + row, run)
         cell = (matrix * self._stored_cols + left + column) * run + within
         return divmod(cell, self.array.shape[-1])
 
@@ -95,10 +101,11 @@ def _as_stored(
     if not batching.is_transposed or run == width:
         yield block, row, column
         return
-    for at, line in enumerate(block.reshape(1, -1) if block.shape[1] == run else block, row):
+    lines = block.reshape(1, -1) if block.shape[1] == run else block
+    for at, line in enumerate(lines, row):
         start = at * run + column
-        for part, height, *corner in rectangles(slice(start, start + len(line)), width):
-            yield line[part].reshape(height, -1), corner[0], corner[1]
+        for part, height, top, left in rectangles(slice(start, start + len(line)), width):
+            yield line[part].reshape(height, -1), top, left
 
 
 def _pieces(

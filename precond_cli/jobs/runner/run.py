@@ -24,7 +24,7 @@ from precond_cli.jobs.runner.operation import (
     TaskResult,
 )
 from precond_cli.jobs.runner.provenance import FileStates, Sources
-from precond_cli.jobs.runner.writer import Groups, Writer
+from precond_cli.jobs.runner.writer import FieldWriter, Groups
 
 
 def run_and_report(
@@ -126,7 +126,7 @@ def _compute_and_write(
             subject, block = item.subject, item.block
             if block.first == 0:
                 fields, group = operation.fields(subject), group_of(subject)
-                writer = Writer(outputs, fields, operation.primary, group, item)
+                writer = FieldWriter(outputs, fields, operation.primary, group, item)
             computed, device = result or compute(item, writer.panels_of(item))
             writer.write(item, computed.values)
             figures = operation.follow_up(item, computed.figures, engine)

@@ -67,7 +67,7 @@ class Groups:
         return group_of
 
 
-class Writer:
+class FieldWriter:
     def __init__(
         self,
         outputs: dict[Target, Output],
@@ -85,7 +85,8 @@ class Writer:
         for target, output in outputs.items():
             for field in fields:
                 is_primary = field.name == primary
-                if target.holds_primary if is_primary else output.is_container:
+                is_held = target.holds_primary if is_primary else output.is_container
+                if is_held:
                     shape, dtype = field.shape(batching), np.dtype(field.dtype)
                     in_order = is_primary and (field.per is not Per.VALUE or rows_in_order)
                     sink = output.create(group, field.name, shape, dtype, in_order=in_order)
@@ -104,7 +105,8 @@ class Writer:
         block = item.block
         with error_context(self._batching.label):
             for field, shape, sink in self._sinks:
-                if (values := by_field.get(field.name)) is None:
+                values = by_field.get(field.name)
+                if values is None:
                     continue
                 if field.per is Per.VALUE:
                     write_rows(sink, self._batching, block.unstacked(values), block.start, 0)
@@ -113,5 +115,6 @@ class Writer:
                 else:
                     start = block.first * math.prod(field.entry_shape)
                     write_run(sink, shape, values.ravel(), start)
-            for _, _, sink in self._sinks if item.is_last else ():
-                sink.finish()
+            if item.is_last:
+                for _, _, sink in self._sinks:
+                    sink.finish()
