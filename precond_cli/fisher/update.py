@@ -232,12 +232,20 @@ def _rows_of(solution: Solution) -> RowsOf:
 
 def _angle(backend: Backend, A: Array, B: Array) -> Array:
     """Between each matrix of A and that of B, in degrees."""
-    xp = backend.xp
     a, b = A.reshape(len(A), -1), B.reshape(len(B), -1)
-    if backend.is_host:  # The cosine takes three passes and not fourteen, and is usually as good.
-        lengths = np.stack([norms(a), norms(b)])
-        cosine = np.vecdot(a, b) / lengths.prod(axis=0)
-        if ((lengths > 1e-100) & (lengths < 1e100) & (abs(cosine) < 0.9999)).all():
-            return np.degrees(np.arccos(cosine))
+    if not backend.is_host:
+        return _careful_angle(backend, a, b)
+    # The cosine takes three passes and not fourteen, and is usually as good.
+    lengths = np.stack([norms(a), norms(b)])
+    cosine = np.vecdot(a, b) / lengths.prod(axis=0)
+    angle = np.degrees(np.arccos(cosine))
+    is_exact = ((lengths > 1e-100) & (lengths < 1e100)).all(axis=0) & (abs(cosine) < 0.9999)
+    if not is_exact.all():
+        angle[~is_exact] = _careful_angle(backend, a[~is_exact], b[~is_exact])
+    return angle
+
+
+def _careful_angle(backend: Backend, a: Array, b: Array) -> Array:
+    """Exact near zero too, and for rows too small or too large to be squared."""
     u, v = directions(a), directions(b)
-    return xp.degrees(2 * xp.arctan2(norms(u - v), norms(u + v)))  # Exact near zero too.
+    return backend.xp.degrees(2 * backend.xp.arctan2(norms(u - v), norms(u + v)))

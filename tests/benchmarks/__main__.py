@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.benchmarks.harness import ENV, UNUSUAL
 
 SECTIONS = {
-    "files": ("start", "cpu_files", "interfaces", "many_files", "verify", "spectra", "memory"),
+    "files": ("start", "cpu_files", "interfaces", "many_files", "verify", "memory"),
     "arrays": ("accuracy",),
     "cpu": ("cpu_arrays", "cpu_calls", "cpu_features"),
     "scaling": ("ill_conditioned", "many_arrays"),

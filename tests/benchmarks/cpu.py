@@ -15,9 +15,8 @@ from tests.benchmarks.harness import ENV, ROOT, Table, race
 from tests.benchmarks.inputs import Truth, label, make
 from tests.benchmarks.peers import formula
 
-STACKS = (8192, 64, 32), (512, 128, 300), (64, 512, 300), (160, 200, 441), (32, 128, 3000)
-STACKS += ((8, 512, 2000),)
-MATRICES = (1, 100000, 200), (1, 200, 100000), (1, 3000, 1500), (1, 2000, 2000)
+STACKS = (8192, 64, 32), (256, 128, 300), (32, 512, 300), (80, 200, 441), (32, 128, 3000)
+MATRICES = (1, 60000, 200), (1, 2000, 2000)
 
 
 def cpu_arrays(folder):
@@ -94,13 +93,17 @@ def cpu_calls(folder):
 
 def cpu_features(folder):
     os.environ["PRECOND_KERNELS"] = "compiled"
-    names = "precondition", "verify", "eigs", "per_row_lambda", "eigvalsh alone", "eigh alone"
-    table = Table("The API's other work: ms", "input", *names)
-    for shape in ((3000, 50, 90), (150, 333, 257), (1, 60000, 170), (1, 1300, 2900)):
+    ways = {
+        "precondition": lambda R, P: precond_cli.precondition(R),
+        "verify": precond_cli.verify,
+        "eigs": lambda R, P: precond_cli.precondition(R, eigs=True),
+        "per_row_lambda": lambda R, P: precond_cli.precondition(R, per_row_lambda=True),
+        "sweep of 20": lambda R, P: precond_cli.sweep(R, np.geomspace(1e-3, 10, 20)),
+        "update": precond_cli.update,
+    }
+    table = Table("The API's other work: ms", "input", *ways)
+    for shape in ((100000, 5, 3), (1500, 50, 90), (60, 333, 257), (1, 60000, 170), (1, 900, 1900)):
         R = make(shape)
-        P, X = _ours(R), (R if shape[1] < shape[2] else R.mT).astype(float)
-        calls = partial(_ours, R), partial(precond_cli.verify, R, P), partial(_ours, R, eigs=True)
-        calls += (partial(_ours, R, per_row_lambda=True),)
-        calls += tuple(partial(solver, X @ X.mT) for solver in (np.linalg.eigvalsh, np.linalg.eigh))
-        times = _warm_race(dict(zip(names, calls, strict=True)))
+        P = _ours(R)
+        times = _warm_race({name: partial(way, R, P) for name, way in ways.items()})
         table.row(label(shape), *(seconds * 1e3 for seconds in times.values()))

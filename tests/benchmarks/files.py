@@ -46,9 +46,16 @@ def compare(title, folder, shapes, ours, peers):
         table.row(label(shape), *cells, *best)
 
 
+def _compile_kernels(folder):
+    """Otherwise the first runs would go without them, beside their compiler."""
+    source = saved(folder, (2, 64, 32))
+    run("env", "PRECOND_KERNELS=compiled", *PRECOND, "precondition", source, "--device", "cpu")
+
+
 def cpu_files(folder):
-    shapes = [(250000, 64, 32), (13000, 128, 300), (3300, 512, 300), (2048, 128, 300)]
-    shapes += [(256, 128, 3000), (96, 512, 2000), (700, 200, 441), (3000, 1500), (500000, 200)]
+    _compile_kernels(folder)
+    shapes = [(40000, 64, 32), (2048, 128, 300), (512, 512, 300), (1500, 150, 400)]
+    shapes += [(3000, 1500), (400000, 200)]
     ours = {"double": ["--device", "cpu"], "single": ["--device", "cpu", "--precision", "single"]}
     compare("CPU, file to file", folder, shapes, ours, ["numpy", *KALDI])
 
@@ -113,7 +120,7 @@ def interfaces(folder):
 def many_files(folder):
     sources, results = folder / "small", folder / "results"
     sources.mkdir()
-    for number, R in enumerate(make((1000, 64, 32))):
+    for number, R in enumerate(make((200, 64, 32))):
         np.save(sources / f"{number}.npy", R)
     command = [*PRECOND, "precondition", *sorted(sources.iterdir()), "--out-dir", results]
     script = shlex.join(map(str, [*SCRIPT, "numpy"]))
@@ -126,7 +133,7 @@ def many_files(folder):
 
     looped = race({"loop": partial(run, "bash", "-c", loop, sources, results)}, 1, tidy)["loop"]
     times = race({f: partial(run, *command, "--format", f) for f in ("npy", "h5")}, 3, tidy)
-    table = Table("1000 files of 64×32", "way", "seconds", "loop / this")
+    table = Table("200 files of 64×32", "way", "seconds", "loop / this")
     table.row("a shell loop over the NumPy script", looped, 1.0)
     for format, seconds in times.items():
         table.row(f"--out-dir, --format {format}", seconds, looped / seconds)
@@ -135,14 +142,14 @@ def many_files(folder):
 def verify(folder):
     table = Table("verify: seconds", "input", "verify", "against", "its time", "verify / it")
     target = folder / "P.npy"
-    for shape in ((2048, 1024), (8192, 2048), (2048, 8192), (512, 512, 300)):
+    for shape in ((1024, 768), (4096, 2048), (256, 512, 300)):
         source = saved(folder, shape)
         contenders = {
             "precondition": partial(run, *PRECOND, "precondition", source, "-f", "-o", target),
             "verify": partial(run, *PRECOND, "verify", source, target),
         }
         times = race(contenders)
-        if shape == (2048, 1024):
+        if shape == (1024, 768):
             check = partial(run, sys.executable, PEERS / "solve_per_row.py", source, target)
             times |= race({"a solve per row": check}, 1)
         ours = times.pop("verify")
@@ -150,23 +157,10 @@ def verify(folder):
             table.row(label(shape), ours, name, seconds, ours / seconds)
 
 
-def spectra(folder):
-    names = "precondition --eigs", "sweep of 20", "--per-row-lambda", "update"
-    table = Table("Seconds (as a multiple of the first)", "input", *names)
-    alphas = ",".join(map(str, np.geomspace(1e-3, 10, 20)))
-    for shape in ((4096, 1024), (1024, 4096), (2000, 2000), (3000, 111, 270), (400000, 170)):
-        source = saved(folder, shape)
-        command = [*PRECOND, "precondition", source, "-f", "-o", folder / "P.h5"]
-        commands = [*command, "--eigs"], [*PRECOND, "sweep", source, "--alpha", alphas]
-        commands += [*command, "--per-row-lambda"], [*PRECOND, "update", source, source]
-        times = race({name: partial(run, *c) for name, c in zip(names, commands, strict=True)})
-        table.row(label(shape), *(f"{t:.3g} ({t / times[names[0]]:.2f})" for t in times.values()))
-
-
 def memory(folder):
-    headers = "input", "precondition, s", "peak, MB", "verify, s", "peak, MB"
-    table = Table("One matrix with --max-memory 256M --rescale", *headers)
-    for shape in ((100000, 256), (1000000, 256), (256, 1000000), (4000000, 64), (1500, 170000)):
+    headers = "input", "precondition", "verify"
+    table = Table("One matrix with --max-memory 256M --rescale: peak resident MB", *headers)
+    for shape in ((1000000, 256), (256, 1000000), (4000000, 64)):
         source, target = saved(folder, shape), folder / "P.h5"
         limits = ["--max-memory", "256M", "--device", "cpu"]
         cells = []
@@ -175,7 +169,8 @@ def memory(folder):
             ["verify", source, target],
         ):
             measured = run(sys.executable, PEERS / "measure.py", *PRECOND, *command, *limits)
-            cells += map(float, measured.split())
+            _, peak, _ = map(float, measured.split())
+            cells.append(peak)
         table.row(label(shape), *cells)
         source.unlink()
 

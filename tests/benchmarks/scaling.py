@@ -22,7 +22,7 @@ def ill_conditioned(folder):
 
 
 def many_arrays(folder):
-    table = Table("Many small matrices", "work", "seconds", "peak, MB")
+    table = Table("Many small matrices", "work", "seconds", "peak, MB", "CPU seconds")
     measure, container = [sys.executable, PEERS / "measure.py"], folder / "many.h5"
     with h5py.File(container, "w") as file:
         for number, R in enumerate(make((100000, 8, 4))):

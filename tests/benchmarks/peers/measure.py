@@ -1,4 +1,7 @@
-"""Print a command's seconds and peak resident MB. Its parent must be small, as this script is."""
+"""Print a command's seconds, peak resident MB and CPU seconds.
+
+Its parent must be small, as this script is.
+"""
 
 import resource
 import subprocess
@@ -7,6 +10,8 @@ import time
 
 start = time.perf_counter()
 done = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, close_fds=False, check=False)
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-print(time.perf_counter() - start, peak * (1 if sys.platform == "darwin" else 1024) / 1e6)
+seconds = time.perf_counter() - start
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+print(seconds, peak_bytes / 1e6, usage.ru_utime + usage.ru_stime)
 sys.exit(done.returncode)
