@@ -100,7 +100,9 @@ def _survey_network(
 ) -> CriticalPoints:
     found, lowest = survey(loss, Interval(*np.array(ranges).T), seconds, seed)
     notes = ["points with the same loss and the same signs of eigenvalues are listed once"]
-    if all(lowest < 0.999 * (p.value or 0) and p.kind is not Kind.MINIMUM for p in found):
+    has_minimum = any(point.kind is Kind.MINIMUM for point in found)
+    lowest_found = min((point.value or 0 for point in found), default=math.inf)
+    if not has_minimum and lowest < 0.999 * lowest_found:
         notes.append(
             f"descent reached a loss of {lowest:.4g} without coming to rest in the box; "
             "a network's loss often keeps falling as its weights grow"

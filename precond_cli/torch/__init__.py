@@ -1,7 +1,8 @@
-"""Training with the preconditioner in PyTorch, and dumps of a model's layers."""
+"""Training with the preconditioner in PyTorch, dumps of a model's layers, and its curvature."""
 
+from precond_cli.torch.curvatures.measure import curvature
 from precond_cli.torch.natural_gradient import NaturalGradient
 from precond_cli.torch.preconditioned_sgd import PreconditionedSGD
 from precond_cli.torch.recording import record
 
-__all__ = ["NaturalGradient", "PreconditionedSGD", "record"]
+__all__ = ["NaturalGradient", "PreconditionedSGD", "curvature", "record"]

@@ -15,6 +15,7 @@ SECTIONS = {
     "cpu": ("cpu_arrays", "cpu_calls", "cpu_features"),
     "scaling": ("ill_conditioned", "many_arrays"),
     "hessian": ("hessian",),
+    "curvature": ("curvature",),
     "training": ("training",),
     "training_steps": ("optimizer_steps",),
     "dumps": ("dumps",),

@@ -156,9 +156,8 @@ def rounding_of_eigenvalues(roundoff: float, *, norm: float, top: float, size: i
 
 @np.errstate(all="ignore")
 def classify_solved(one: Solved, gradient: Array | None, tolerances: Tolerances) -> Point:
-    noise = _noise(one, tolerances)
-    spectrum, clear = one.spectrum, without_noise(one.spectrum, noise)
-    verdict = verdict_despite_noise(spectrum, noise)
+    spectrum, clear = one.spectrum, clear_spectrum(one, tolerances)
+    verdict = verdict_despite_noise(spectrum, _noise(one, tolerances))
     if verdict.kind is Kind.UNDECIDED and not tolerances.zero:
         rescued = _if_badly_scaled(one, tolerances)
         if rescued:
@@ -208,6 +207,11 @@ def _noise(one: Solved, tolerances: Tolerances) -> float:
         usual = NOISE
     # The symmetric part's noise is about as large as the skew part.
     return max(usual, 2 * one.skew)
+
+
+def clear_spectrum(one: Solved, tolerances: Tolerances) -> Array:
+    """With 0 for the eigenvalues that are too small to decide anything."""
+    return without_noise(one.spectrum, _noise(one, tolerances))
 
 
 def without_noise(spectrum: Array, noise: float) -> Array:
