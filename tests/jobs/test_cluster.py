@@ -13,7 +13,6 @@ import pytest
 
 from precond_cli.fisher.method import Method
 from precond_cli.jobs.precondition import Precondition
-from precond_cli.jobs.runner.batch import Job
 from precond_cli.jobs.runner.cluster import run_on_cluster
 from precond_cli.jobs.runner.minibatches import Reading
 from precond_cli.jobs.runner.operation import Task, TaskResult
@@ -66,10 +65,11 @@ def test_an_output_that_appears_meanwhile_is_kept_unless_it_is_the_same(precond,
     [path] = make_inputs(1)
     precond("precondition", path, "-o", "same.npy")
     Path("other.npy").write_text("another job's")
-    results, operation = [], Precondition(Method(), Reading())
+    operation = Precondition(Method(), Reading())
     tasks = [Task((path,), (Target(name, "npy"),)) for name in ("same.npy", "other.npy")]
-    job = Job(operation, tasks, Resources(), scheduler=client.scheduler.address)
-    run_on_cluster(job, lambda event: isinstance(event, TaskResult) and results.append(event.error))
+    events = []
+    run_on_cluster(client.scheduler.address, operation, tasks, Resources(), events.append)
+    results = [event.error for event in events if isinstance(event, TaskResult)]
     assert results[0] is None
     assert "appeared" in results[1].cause
     assert Path("other.npy").read_text() == "another job's"
