@@ -10,7 +10,7 @@ import os
 import re
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -46,6 +46,7 @@ COMPILE_SECONDS = 15.0
 LEAST_SPARE_MEMORY = 256 << 20  # With less, what the kernels take is better spent on R.
 
 
+@lru_cache(maxsize=256)
 def seconds_saved(N: int, D: int) -> float:
     """By the kernels, on one matrix and one core. Fitted to the benchmark's stacks."""
     n = min(N, D)

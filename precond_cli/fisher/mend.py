@@ -1,5 +1,6 @@
 """Which rows can be trusted, and the repair of the others."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -37,7 +38,12 @@ def is_safe_whatever_the_data(N: int, D: int, method: Method) -> bool:
     """α alone bounds the condition number, so the usual α need no estimate of the error."""
     if method.alpha is None or method.per_row_lambda:
         return False
-    condition = min(1 + 2 * D / method.alpha, 1e30)
+    return _is_safe_alpha(N, D, method.alpha)
+
+
+@lru_cache(maxsize=256)
+def _is_safe_alpha(N: int, D: int, alpha: float) -> bool:
+    condition = min(1 + 2 * D / alpha, 1e30)
     return bool(2.0**-53 * condition ** (1.5 if N <= D else 2) <= 10 * DOUBT_IN_DOUBLE)
 
 

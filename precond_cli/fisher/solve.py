@@ -64,7 +64,7 @@ def solve(
     trusted = backend.to_host(tried.trusted)
     if len(R.lone):
         trusted[R.lone] = False
-    if not trusted.all():
+    if np.count_nonzero(trusted) < len(trusted):  # Quicker than `all`, for one small matrix.
         again = np.flatnonzero(~trusted)
         P[again], redone = solve_with_checks(R.matrices(again), method, dtype)
         for array, values in zip(found, redone, strict=True):
