@@ -52,7 +52,8 @@ def precondition(
     P = np.empty(values.shape, dtype) if backend.is_host else None
 
     def work(block: Block) -> Found:
-        [stack], fields = block.stacks, {}
+        [stack] = block.stacks
+        fields = {}
         if P is None:
             fields["P"], found = solve(stack, method, dtype, may_recur=True)
         else:
@@ -119,7 +120,8 @@ def verify(
     backend, R = adopt(R, "R")
     backend, dtype = fastest(backend, R.shape), result_dtype(R)
     if P is not None:
-        as_given, P = P, beside(backend, P, "P")
+        as_given = P
+        P = beside(backend, as_given, "P")
         if P.shape != R.shape:
             raise InputError(f"P has shape {P.shape}, but R has shape {R.shape}")
         with backend.active():
@@ -138,7 +140,8 @@ def verify(
         errors = found["errors"].reshape(-1, R.shape[-2])
         failed = found["failed"].reshape(errors.shape)
         i, row = divmod(int(errors.argmax()), R.shape[-2])
-        matrix, why = tuple(int(at) for at in np.unravel_index(i, R.shape[:-2])), None
+        matrix = tuple(int(at) for at in np.unravel_index(i, R.shape[:-2]))
+        why = None
         if P is not None and failed[i].any():
             rows = None if real is None else real[i]
             why = explain(backend, R[matrix], P[i], rows, settings, tolerance)

@@ -71,12 +71,16 @@ def cpu_for(saving: float, notify: Notify | None = None) -> Cpu:
     wish = _wish()
     if wish == "numpy" or (wish == "auto" and saving < LOAD_SECONDS):
         return CPU
-    if wish == "auto" and not _has_numba():
-        if notify and saving > WORTH_MENTIONING_SECONDS:
+    kernels = _kernels()
+    if kernels is None:
+        if wish == "compiled":
+            raise ResourceError(
+                "the compiled kernels need a working Numba", hint=install_hint("fast")
+            )
+        if notify and saving > WORTH_MENTIONING_SECONDS and not _has_numba():
             text = f"with Numba this job would be about twice as fast: {install_hint('fast')}"
             notify(Notice(NoticeKind.SLOW, text))
         return CPU
-    kernels = _kernels()
     if wish == "compiled":
         return kernels.required(notify or _log)
     return kernels.if_ready(notify or _log, may_wait=saving > COMPILE_SECONDS) or CPU
@@ -95,12 +99,15 @@ def _has_numba() -> bool:
 
 
 @cache
-def _kernels() -> "Kernels":
+def _kernels() -> "Kernels | None":
     if not _has_numba():
-        raise ResourceError("the compiled kernels need Numba", hint=install_hint("fast"))
-    from precond_cli.devices.kernels import Kernels
+        return None
+    try:
+        from precond_cli.devices.kernels import Kernels
 
-    return Kernels()
+        return Kernels()
+    except (ImportError, OSError):  # LLVM does not load, or the system allows no generated code.
+        return None
 
 
 class Devices:

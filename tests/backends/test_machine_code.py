@@ -146,6 +146,12 @@ def test_jobs_that_compile_together(precond, cache):
         assert worst_error(np.load(f"{number}.npy"), leave_one_out(R)) < 1e-7
 
 
+def test_an_llvm_that_does_not_load_leaves_numpy(precond, cache):
+    Path("sitecustomize.py").write_text("import sys\nsys.modules['llvmlite.binding'] = None\n")
+    precond.env["PYTHONPATH"] += os.pathsep + os.getcwd()
+    assert not precond(*SHORT_JOB, env=AUTO).stderr
+
+
 def test_without_numba_a_long_job_says_so_once(precond):
     Path("sitecustomize.py").write_text("import sys\nsys.modules['numba'] = None\n")
     hidden = {"PYTHONPATH": os.pathsep.join([os.getcwd(), precond.env["PYTHONPATH"]])}

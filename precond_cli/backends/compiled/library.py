@@ -37,6 +37,7 @@ class Library:
         self._code: dict[Kernel, MachineCode] = {}
         self._linked: dict[tuple[str, str], Linked] = {}
         self._linking = threading.Lock()
+        llvm.check_jit_execution()
         nothing = llvm.parse_assembly("")
         self._engine = llvm.create_mcjit_compiler(nothing, processor().target_machine())
 
