@@ -8,10 +8,18 @@ COMMA := ,
 TORCH ?= torch==2.13.0
 # So that the first job already has the compiled kernels.
 COMPILE := PRECOND_KERNELS=compiled $(BIN)/precond precondition -q --device cpu sample_data/layers.h5
+# The tests import only a small part of these packages, and Python compiles that as it goes.
+INSTALL_FOR_TESTS := $(BIN)/pip install -q --no-compile
+PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 
-.PHONY: install demo test test-torch test-gpu gpu-report lint bench
+.PHONY: install install-torch kernels demo test test-torch test-gpu gpu-report lint bench
 
 install: .venv/installed-$(GPU)
+
+install-torch: .venv/installed-torch-$(GPU)
+
+kernels: .venv/installed-dev-$(GPU)
+	$(COMPILE)
 
 demo: install
 	mkdir -p build
@@ -19,16 +27,16 @@ demo: install
 	$(BIN)/precond verify sample_data/distilgpt2_block3_residual.npy build/demo.h5
 	$(BIN)/precond hessian "(1 - w1*w2)^2"
 
-test: .venv/installed-dev-$(GPU)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --ignore tests/torch
+test: kernels
+	$(PYTEST) --ignore tests/torch
 
-test-torch: .venv/installed-torch-$(GPU)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/torch
+test-torch: install-torch kernels
+	$(PYTEST) tests/torch
 
-test-gpu: .venv/installed-torch-$(GPU)
+test-gpu: install-torch kernels
 	$(BIN)/pytest -q -m gpu --require-gpu
 
-gpu-report: .venv/installed-torch-$(GPU)
+gpu-report: install-torch
 	$(BIN)/python -m tests.gpu_report
 
 lint: .venv/installed-dev-$(GPU)
@@ -37,8 +45,8 @@ lint: .venv/installed-dev-$(GPU)
 	$(BIN)/mypy
 
 # The peers are large downloads, so only the benchmark installs them.
-bench: .venv/installed-torch-$(GPU)
-	$(BIN)/pip install -q scikit-learn $(if $(GPU),"jax[$(GPU)]")
+bench: install-torch kernels
+	$(BIN)/pip install -q scikit-learn pyhessian $(if $(GPU),"jax[$(GPU)]")
 	$(BIN)/python -m tests.benchmarks $(BENCH)
 
 $(BIN)/python:
@@ -50,10 +58,9 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev-$(GPU): pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[dev$(if $(GPU),$(COMMA)$(GPU))]"
-	$(COMPILE)
-	touch $@ .venv/installed-$(GPU)
+	$(INSTALL_FOR_TESTS) -e ".[dev$(if $(GPU),$(COMMA)$(GPU))]"
+	touch $@
 
 .venv/installed-torch-$(GPU): .venv/installed-dev-$(GPU)
-	$(BIN)/pip install -q "$(TORCH)"
+	$(INSTALL_FOR_TESTS) "$(TORCH)" accelerate lightning transformers
 	touch $@

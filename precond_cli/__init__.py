@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from precond_cli.landscape.critical_points import CriticalPoints, critical_points
     from precond_cli.landscape.point import Point
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CriticalPoints",
     "InputError",

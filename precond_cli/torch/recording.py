@@ -28,7 +28,7 @@ def record(
 ) -> Iterator[dict[str, Any]]:
     """Write LAYER.input and LAYER.grad to a .h5 or .npz file, for the backward passes within.
 
-    `layers` is a glob. What is put into the dict, such as a mask or tokens, is written too.
+    `layers` is a name or a glob. What is put into the dict, such as a mask, is written too.
     """
     path = os.fspath(path)
     target = Target(path, output_format(path, None))
@@ -37,7 +37,7 @@ def record(
     if not isinstance(model, nn.Module):
         raise InputError("record takes the model itself")
     check_target(path, force=force, inputs=())
-    chosen = {name: module for name, module in named_layers(model) if fnmatchcase(name, layers)}
+    chosen = _chosen_layers(model, layers)
     tracks = [_Track(name, module) for name, module in chosen.items() if _is_recordable(module)]
     extras: dict[str, Any] = {}
     with ExitStack() as hooks:
@@ -52,6 +52,14 @@ def record(
     # Only now, in case warnings are errors.
     _warn_of_extras(path, faults)
     _warn_of_missing_matrices(path, chosen, heard)
+
+
+def _chosen_layers(model: nn.Module, pattern: str) -> dict[str, Any]:
+    """A name that exists wins over its reading as a glob."""
+    by_name = dict(named_layers(model))
+    if pattern in by_name:
+        return {pattern: by_name[pattern]}
+    return {name: module for name, module in by_name.items() if fnmatchcase(name, pattern)}
 
 
 def _is_recordable(module: nn.Module) -> bool:

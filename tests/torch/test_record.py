@@ -93,3 +93,13 @@ def test_no_extra_costs_the_dump(path):
     [text] = [str(warning.message) for warning in said]
     assert [name for name in unfit | fit if f" {name!r} (" in text] == list(unfit)
     np.testing.assert_array_equal(read_one(f"{path}:layer.input"), x)
+
+
+def test_a_layers_own_name_wins_over_a_glob():
+    model = nn.ModuleDict({"head[0]": nn.Linear(3, 2), "head0": nn.Linear(3, 2)})
+    with record(model, "d.npz", layers="head[0]"):
+        sum(layer(torch.ones(4, 3)).sum() for layer in model.values()).backward()
+    assert sorted(name for name in np.load("d.npz") if "head" in name) == [
+        "head[0].grad",
+        "head[0].input",
+    ]

@@ -140,7 +140,7 @@ class Objective:
         self._add_to(self.gradient, [slope.detach() / self._count for slope in slopes])
         if self._count == 1:
             self._kept = slopes
-        return value.item()
+        return float(value.item())
 
     def _require_same_products(self) -> None:
         """At weights of zero, dropout changes the Hessian though the loss stays the same."""
@@ -183,13 +183,14 @@ class Objective:
         if not varying:
             return [None] * len(self.parameters)
         with graphs.differentiating():
-            return torch.autograd.grad(
+            derivative: Sequence[Tensor | None] = torch.autograd.grad(
                 [slopes[i] for i in varying],
                 self.parameters,
                 [weights[i] for i in varying],
                 retain_graph=True,
                 allow_unused=True,
             )
+        return derivative
 
     def _add_to(self, total: Tensor, parts: Sequence[Tensor | None]) -> None:
         for piece, part in zip(torch.split(total, self._sizes), parts, strict=True):
@@ -199,7 +200,7 @@ class Objective:
 
 def _is_random(module: nn.Module) -> bool:
     if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
-        return module.dropout > 0
+        return bool(module.dropout > 0)
     return isinstance(module, _DROPOUTS) and getattr(module, "p", 1) > 0
 
 
