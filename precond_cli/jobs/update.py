@@ -124,7 +124,9 @@ def _is_recorded_without_bias(inputs: StoredArray) -> bool:
 
 def delta_shape(X: Batching, G: Batching) -> tuple[int, int]:
     """It has the bias's column even where the layer has none."""
-    return G.cols, X.cols + (not X.reading.append_ones)
+    if X.reading.append_ones:
+        return G.cols, X.cols
+    return G.cols, X.cols + 1
 
 
 def _dtype(subject: Subject) -> np.dtype[Any]:

@@ -32,18 +32,30 @@ def own_arithmetic(parameters: Iterable[Tensor]) -> Iterator[None]:
 class WideStateOptimizer(torch.optim.Optimizer):
     """An optimiser whose state is in `working_dtype`, even where the weights are narrower."""
 
-    def parameters(self) -> Iterator[Tensor]:
+    def _all_parameters(self) -> Iterator[Tensor]:
         return chain.from_iterable(group["params"] for group in self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """PyTorch's own rounds the state to each weight's type, and shares tensors of that type."""
-        loaded: dict[str, Any] = {}
-        # As the last hook, it sees what the user's own hooks have made of the dict.
-        with self.register_load_state_dict_pre_hook(lambda _, final: loaded.update(final)):
+        saved: dict[str, Any] = {}
+
+        def check_and_keep(_: Any, final: dict[str, Any]) -> None:
+            settings = self.defaults.keys() - {"differentiable"}  # PyTorch adds that by itself.
+            if any(settings - group.keys() for group in final["param_groups"]):
+                raise InputError("this state_dict is another optimiser's; load only the weights")
+            saved.update(final)
+
+        # Ours are the innermost hooks, so the user's own work as usual.
+        with (
+            self.register_load_state_dict_pre_hook(check_and_keep),
+            self.register_load_state_dict_post_hook(lambda _: self._widen(saved), prepend=True),
+        ):
             super().load_state_dict(state_dict)
-        keys = chain.from_iterable(group["params"] for group in loaded["param_groups"])
-        for key, parameter in zip(keys, self.parameters(), strict=True):
-            for name, value in loaded["state"].get(key, {}).items():
+
+    def _widen(self, saved: dict[str, Any]) -> None:
+        keys = chain.from_iterable(group["params"] for group in saved["param_groups"])
+        for key, parameter in zip(keys, self._all_parameters(), strict=True):
+            for name, value in saved["state"].get(key, {}).items():
                 if isinstance(value, Tensor) and parameter.is_floating_point():
                     dtype = working_dtype(parameter)
                     self.state[parameter][name] = value.to(parameter.device, dtype, copy=True)

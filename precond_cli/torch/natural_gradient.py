@@ -22,6 +22,8 @@ Group = dict[str, Any]
 _BATCH_VALUES_ON_HOST = 1 << 18
 _BATCH_VALUES_ON_DEVICE = 1 << 26
 
+_LEAST_ALPHA = 1e-6  # A smaller one is lost in float32's rounding of the scatters.
+
 _ADAM_MEMORY = 0.95
 _ADAM_EPSILON = 1e-8
 _ADAM_LARGEST_GRADIENT = 1e15  # Its square fits float32.
@@ -66,11 +68,6 @@ class NaturalGradient(WideStateOptimizer):
             _require_valid(self.defaults | param_group)
         super().add_param_group(param_group)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if any("max_side" not in group for group in state_dict["param_groups"]):
-            raise InputError("this state_dict is another optimiser's; load only the weights")
-        super().load_state_dict(state_dict)
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
         _uncompiled(self._step_all)()
@@ -79,7 +76,7 @@ class NaturalGradient(WideStateOptimizer):
     def _step_all(self) -> None:
         # All are checked before any is changed.
         work = [(group, list(self._batches(group))) for group in self.param_groups]
-        with own_arithmetic(self.parameters()):
+        with own_arithmetic(self._all_parameters()):
             for group, batches in work:
                 for layout, parameters in batches:
                     if layout is None:
@@ -182,9 +179,10 @@ def _shaped_like(parameters: list[Tensor], values: Tensor) -> list[Tensor]:
 
 
 def _require_valid(settings: Group) -> None:
-    for name in ("lr", "weight_decay", "max_side"):
+    for name in ("lr", "alpha", "weight_decay", "max_side"):
         require_in_range(name, settings[name])
-    require_in_range("alpha", settings["alpha"], may_be_zero=False)
+    if settings["alpha"] < _LEAST_ALPHA:
+        raise InputError(f"alpha must be at least {_LEAST_ALPHA}, not {settings['alpha']!r}")
     require_in_range("momentum", settings["momentum"], below=1)
     every = settings["measure_every"]
     if not isinstance(every, int) or every < 1:

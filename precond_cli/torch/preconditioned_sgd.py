@@ -66,7 +66,7 @@ class PreconditionedSGD(WideStateOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if set_to_none:  # The inherited one takes a fiftieth of a small network's step.
-            for parameter in self.parameters():
+            for parameter in self._all_parameters():
                 parameter.grad = None
         else:
             super().zero_grad(set_to_none)
@@ -79,7 +79,7 @@ class PreconditionedSGD(WideStateOptimizer):
             raise InputError("PreconditionedSGD cannot step after close()")
         _require_one_process()
         loss = None if closure is None else torch.enable_grad()(closure)()
-        with own_arithmetic(self.parameters()):
+        with own_arithmetic(self._all_parameters()):
             directions: dict[Tensor, Direction] = {}
             for group in self.param_groups:
                 for parameter in group["params"]:
@@ -95,7 +95,7 @@ class PreconditionedSGD(WideStateOptimizer):
 
     def _report_plain_matrices(self) -> None:
         """Only a backward pass shows which layers are really called."""
-        learning = [p for p in self.parameters() if p.grad is not None]
+        learning = [p for p in self._all_parameters() if p.grad is not None]
         covered = {weight for weight, layer in self._layers.items() if layer.was_heard}
         if learning and not covered:
             raise InputError(

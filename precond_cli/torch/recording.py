@@ -46,8 +46,11 @@ def record(
         yield extras
     heard = [track for track in tracks if track.inputs]
     if not heard:
-        hint = "call backward() within the block, on an uncompiled model with Linear or Conv layers"
-        raise InputError(f"no layer that matches {layers} got a gradient", where=path, hint=hint)
+        raise InputError(
+            f"no layer that matches {layers} got a gradient; call backward() within the block,"
+            " on an uncompiled model with Linear or Conv layers",
+            where=path,
+        )
     faults = _write(target, heard, extras, force=force)
     # Only now, in case warnings are errors.
     _warn_of_extras(path, faults)

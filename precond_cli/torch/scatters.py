@@ -132,7 +132,7 @@ def matrix_steps(
 
     ahead = G.lerp_(state.momentum, momentum)
     direction = _times(state.left_inverse, _times(state.right_inverse, ahead.mT).mT)
-    return _resized(direction, state.step_size * is_usable * lr)
+    return _resized(direction, torch.where(is_usable, state.step_size * lr, 0))
 
 
 def _in_usual_units(gradients: Tensor, log_peak: Tensor, step: int) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,7 @@ TUNING_SEED = 0
 FRESH_SEEDS = 1, 2
 ADAMW_LENGTHS = 1, 1.5, 2, 2.5, 3  # As multiples of the task's steps, until it beats all others.
 JUDGED_AT_ONCE = 256
-TIMED_TURNS = 15
+TIMED_TURNS = 7
 
 
 class Result(NamedTuple):

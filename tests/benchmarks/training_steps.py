@@ -15,7 +15,7 @@ from tests.benchmarks.harness import Table, race
 from tests.benchmarks.training_tasks import SYMBOLS, dense, dense_layers, take_step, transformer
 
 WARM_UP_STEPS = 12
-STEPS_IN_A_TURN = 4  # NaturalGradient's work repeats with this period.
+STEPS_IN_A_TURN = 16  # NaturalGradient's work repeats with this period, at measure_every=4.
 
 
 def adamw(parameters, lr, **options):
@@ -90,23 +90,27 @@ def optimizer_steps(folder):
     torch.manual_seed(0)
     wide = partial(transformer, width=256, depth=2, heads=4)
     cases = {  # Each with its model, its batch and its turns.
-        "Transformer of the race, 2048 tokens": (transformer, random_text(32, 64), 7),
-        "Transformer of width 256, 256 tokens": (wide, random_text(4, 64), 5),
+        "Transformer of the race, 2048 tokens": (transformer, random_text(32, 64), 3),
+        "Transformer of width 256, 256 tokens": (wide, random_text(4, 64), 1),
         "Dense network of the race, 256 rows": (
             dense,
             (torch.randint(SYMBOLS, (256, 16)), torch.randint(SYMBOLS, (256,))),
-            25,
+            7,
         ),
         "Dense, 64-128-128-10, 128 rows": (
             lambda: nn.Sequential(*dense_layers(64, 128, 128, 10)),
             (torch.rand(128, 64), torch.randint(10, (128,))),
-            75,
+            25,
         ),
     }
     if device == "cuda":
         large = partial(transformer, width=768, depth=6, heads=12, length=512)
-        cases["Transformer of width 768, 16384 tokens"] = large, random_text(32, 512), 3
-    makers = {name: OPTIMISERS[name] for name in ("AdamW", "NaturalGradient", "PreconditionedSGD")}
+        cases["Transformer of width 768, 16384 tokens"] = large, random_text(32, 512), 1
+    makers = {name: OPTIMISERS[name] for name in ("AdamW", "NaturalGradient")}
+    makers["with measure_every=4"] = lambda model, lr: [
+        NaturalGradient(model.parameters(), lr, measure_every=4)
+    ]
+    makers["PreconditionedSGD"] = OPTIMISERS["PreconditionedSGD"]
     makers["AdamW, fused"] = lambda model, lr: [adamw(model.parameters(), lr, fused=True)]
     where = torch.cuda.get_device_name() if device == "cuda" else "one core"
     table = Table(f"A whole training step on {where}: ms, and against AdamW's", "model", *makers)

@@ -129,7 +129,7 @@ def test_a_layer_both_inside_and_outside_a_checkpoint():
 
 
 def masked_by_a_hook(layer, x):
-    layer.weight.register_hook(lambda gradient: gradient * (torch.arange(6) > 0))
+    layer.weight.register_hook(lambda gradient: gradient.masked_fill(torch.arange(6) == 0, 0))
     loss_of(layer, x).backward()
 
 
@@ -229,7 +229,8 @@ def test_rounding_is_no_fault(dtype, size):
 
 def test_it_comes_to_rest_at_the_least_loss_without_a_false_alarm():
     torch.manual_seed(0)
-    layer, x, y = nn.Linear(2, 1), torch.randn(50, 2), torch.randn(50, 1)
+    layer = nn.Linear(2, 1)
+    x, y = torch.randn(50, 2), torch.randn(50, 1)
     optimizer = PreconditionedSGD(layer, 0.4, alpha=1e9)
     for _ in range(80):
         optimizer.zero_grad()

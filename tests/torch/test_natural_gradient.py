@@ -179,17 +179,24 @@ def test_a_matrix_stays_where_its_gradient_is_zero_or_not_finite(value):
     assert not moves(gradients)[2].any()
 
 
-@pytest.mark.parametrize("alpha", [1e-12, 1e20])
+@pytest.mark.parametrize("alpha", [1e-6, 1e20])
 def test_any_alpha_gives_steps_of_the_usual_size(alpha):
     gradients = [torch.arange(1.0, 21)[:, None] * torch.ones(20, 20)] * 13  # Of rank one.
     sizes = np.sqrt(np.mean(moves(gradients, dtype=torch.float32, alpha=alpha) ** 2, axis=(1, 2)))
     assert ((sizes > 0.05) & (sizes < 0.2001)).all()
 
 
+def test_a_scatter_that_cannot_be_inverted_leaves_the_last_inverse():
+    scatter = torch.tensor([[[1.0, 3], [3, 1]], [[1, 0], [0, 1]]])
+    inverse = torch.full((2, 2, 2), 7.0)
+    scatters._invert(scatter, 0.5, out=inverse)
+    torch.testing.assert_close(inverse, torch.stack([torch.full((2, 2), 7.0), torch.eye(2)]))
+
+
 def test_a_dead_unit_leaves_no_subnormal_numbers():
     p = nn.Parameter(torch.zeros(4, 4))
     optimizer = NaturalGradient([p], 0.01, momentum=0.1)
-    for step in range(43):
+    for step in range(40):  # By then it would have decayed to 1e-39.
         p.grad = torch.ones(4, 4)
         if step:
             p.grad[0] = 0
