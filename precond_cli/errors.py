@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
+# The system's errors that are the machine's fault, and not the input's.
 _EXHAUSTED = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.EIO}
 
 
@@ -21,11 +22,12 @@ class ExitCode(IntEnum):
 
 
 def parameter(name: str) -> str:
-    """A parameter's place in a message. Python's callers read its name, and `cli` spells a flag."""
+    """Mark a parameter in a message, to be shown as `max_memory` or as `--max-memory`."""
     return f"\0<{name}>"
 
 
-def spelled(text: str, spell: Callable[[str], str] = str) -> str:
+def spell_parameters(text: str, spell: Callable[[str], str] = str) -> str:
+    """Replace each mark that `parameter` made by `spell(name)`: by default, the name itself."""
     return re.sub(r"\0<(\w+)>", lambda match: spell(match[1]), text)
 
 
@@ -35,32 +37,38 @@ class PrecondError(Exception):
     exit_code: ExitCode
 
     def __init__(self, cause: str, *, where: str | None = None, hint: str | None = None) -> None:
-        super().__init__(spelled(cause))
-        self._cause, self._where, self._hint = cause, where, hint
+        super().__init__(spell_parameters(cause))
+        # These keep the marks that `parameter` made.
+        self._cause = cause
+        self._where = where
+        self._hint = hint
 
     @property
     def cause(self) -> str:
-        return spelled(self._cause)
+        return spell_parameters(self._cause)
 
     @property
     def where(self) -> str | None:
-        return self._where and spelled(self._where)
+        return None if self._where is None else spell_parameters(self._where)
 
     @property
     def hint(self) -> str | None:
-        return self.worded(str)[1]
+        return None if self._hint is None else spell_parameters(self._hint)
 
     def place_at(self, where: str | None) -> None:
-        """The innermost place that is known stays."""
-        self._where = self._where or where
+        """Name the file or array, unless code that was nearer to the fault has named one."""
+        if not self._where:
+            self._where = where
 
     def worded(self, spell: Callable[[str], str]) -> tuple[str, str | None]:
         """The message and the hint, with each parameter spelt this way."""
         message = f"{self._where}: {self._cause}" if self._where else self._cause
-        return spelled(message, spell), self._hint and spelled(self._hint, spell)
+        hint = None if self._hint is None else spell_parameters(self._hint, spell)
+        return spell_parameters(message, spell), hint
 
     def __str__(self) -> str:
-        return self.worded(str)[0]
+        message, _ = self.worded(str)
+        return message
 
 
 class InputError(PrecondError, ValueError):
@@ -125,16 +133,16 @@ EXTRAS = {
 
 
 def install_hint(*extras: str) -> str:
-    """How to get any one of these extras into this Python. Those that uv makes have no pip."""
+    """How to get any one of these extras into this Python."""
     import shlex
     import sys
     from importlib.util import find_spec
 
     python = shlex.quote(sys.executable)
-    install = (
-        f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
-    )
-    return "run " + "\nor ".join(f"{install} {shlex.quote(EXTRAS[extra])}" for extra in extras)
+    has_pip = find_spec("pip") is not None  # The environments that uv makes have none.
+    install = f"{python} -m pip install" if has_pip else f"uv pip install --python {python}"
+    commands = [f"{install} {shlex.quote(EXTRAS[extra])}" for extra in extras]
+    return "run " + "\nor ".join(commands)
 
 
 @contextmanager
@@ -145,7 +153,7 @@ def error_context(where: str | None) -> Iterator[None]:
     except PrecondError as error:
         error.place_at(where)
         raise
-    except BrokenPipeError:
+    except BrokenPipeError:  # No fault: the reader has seen enough, as `head` does.
         raise
     except OSError as error:
         kind = ResourceError if error.errno in _EXHAUSTED else InputError

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from precond_cli.backends.base import Array, Backend
 from precond_cli.backends.threads import free_threads, ordered_map
 from precond_cli.devices.choice import LOAD_SECONDS, cpu_for, seconds_saved
-from precond_cli.errors import NoticeKind, PrecondWarning, spelled
+from precond_cli.errors import NoticeKind, PrecondWarning, spell_parameters
 from precond_cli.fisher.diagnostics import Notices
 from precond_cli.fisher.stack import Stack, slices_of
 from precond_cli.jobs.runner.plan import Cost, CostModel, Panels, Plan, Side, make_plan
@@ -139,7 +139,7 @@ def _warn(notices: Notices, name: str, leading: tuple[int, ...]) -> None:
     for i, notice in notices:
         by_kind.setdefault(notice.kind, []).append((i, notice))
     for kind, ((i, notice), *others) in by_kind.items():
-        text = spelled(notice.text)
+        text = spell_parameters(notice.text)
         if leading:
             more = f" and {len(others):,} more" if others else ""
             text += f" (in {_place(name, leading, 0, i)}{more})"

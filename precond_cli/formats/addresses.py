@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from precond_cli.errors import InputError, error_context
 
+# Kaldi's words, with commas between them and a colon after them, as in "ark,s,cs:".
 _SPECIFIER = re.compile(r"(?:(?:ark|scp|n?(?:o|p|s|cs|f)|[bt]|bg)(?:,|(?=:)))+:")
 
 
@@ -17,6 +18,7 @@ class Address(NamedTuple):
 
     @property
     def words(self) -> list[str]:
+        """Those of the specifier, such as ["ark", "t"]."""
         return self.specifier.rstrip(":").split(",")
 
     def __str__(self) -> str:
@@ -26,21 +28,36 @@ class Address(NamedTuple):
 
 
 def specifier_of(text: str) -> str:
+    """The Kaldi specifier that the text begins with, or ""."""
     found = _SPECIFIER.match(text)
-    return found[0] if found and re.search("ark|scp", found[0]) else ""
+    if found and re.search("ark|scp", found[0]):
+        return found[0]
+    return ""
 
 
 def parse_address(text: str, *, folders: bool = False) -> Address:
-    """The longest path that exists wins. With `folders`, a pattern may follow a folder."""
+    """Paths may hold colons too, so the text is cut after the longest path that exists.
+
+    With `folders`, a pattern may follow a folder.
+    """
     if ":" not in text or os.path.lexists(text):
         return Address(text)
-    for colon in reversed([at for at, character in enumerate(text) if character == ":"]):
+    colons = [at for at, character in enumerate(text) if character == ":"]
+    for colon in reversed(colons):
         path = text[:colon]
-        if path == "-" or (os.path.exists(path) and (folders or not os.path.isdir(path))):
-            return Address(path, text[colon + 1 :] or None)
+        if _can_precede_pattern(path, folders=folders):
+            return Address(path, pattern=text[colon + 1 :] or None)
     if specifier := specifier_of(text):
         return parse_address(text.removeprefix(specifier))._replace(specifier=specifier)
     return Address(text)
+
+
+def _can_precede_pattern(path: str, *, folders: bool) -> bool:
+    if path == "-":
+        return True
+    if not os.path.exists(path):
+        return False
+    return folders or not os.path.isdir(path)
 
 
 def files_named(*addresses: str | None) -> list[str]:
@@ -60,16 +77,23 @@ def files_of(addresses: Iterable[str]) -> list[str]:
             found.append(text)
             continue
         folder = parse_address(text, folders=True)
-        with error_context(folder.path), os.scandir(folder.path) as entries:
-            paths = sorted(e.path for e in entries if not (e.name.startswith(".") or e.is_dir()))
-            if not paths:
-                raise InputError("the folder holds no files")
-        found += (str(folder._replace(path=path)) for path in paths)
+        found += [str(folder._replace(path=path)) for path in _visible_files(folder.path)]
     return found
+
+
+def _visible_files(folder: str) -> list[str]:
+    with error_context(folder), os.scandir(folder) as entries:
+        visible = [entry for entry in entries if not entry.name.startswith(".")]
+        paths = sorted(entry.path for entry in visible if not entry.is_dir())
+        if not paths:
+            raise InputError("the folder holds no files")
+    return paths
 
 
 def refuse_command(path: str) -> None:
     """Kaldi would run `gunzip -c x.gz |`, and write to `| gzip`."""
-    if "|" in (path.strip()[:1], path.strip()[-1:]) and not os.path.lexists(path):
+    text = path.strip()
+    is_command = text.startswith("|") or text.endswith("|")
+    if is_command and not os.path.lexists(path):
         hint = "run it yourself, and join it to precond with a pipe and -"
-        raise InputError(f"{path.strip()[:80]!r} is a command, and is never run", hint=hint)
+        raise InputError(f"{text[:80]!r} is a command, and is never run", hint=hint)

@@ -22,20 +22,27 @@ UNNAMED = "arr_0"  # Stands for an unnamed array where a name is needed, as in n
 
 
 def table_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    return math.prod(shape[:-1]), shape[-1] if shape else 1
+    """The rows and the columns of an array's table."""
+    if not shape:
+        return 1, 1
+    return math.prod(shape[:-1]), shape[-1]
 
 
 def stem_of(path: str) -> str:
+    """The file's name without its folder and suffix: R for dumps/R.npy.gz."""
+    if path == "-":
+        return "stdin"
     name = os.path.basename(path).removesuffix(".gz")
-    return "stdin" if path == "-" else os.path.splitext(name)[0]
+    stem, _ = os.path.splitext(name)
+    return stem
 
 
 def label_of(path: str, name: str | None) -> str:
     return path if name is None else f"{path}:{name}"
 
 
-def is_same_file(*paths: str) -> bool:
-    return all(map(os.path.isfile, paths)) and os.path.samefile(*paths)
+def is_same_file(path: str, other: str) -> bool:
+    return os.path.isfile(path) and os.path.isfile(other) and os.path.samefile(path, other)
 
 
 class StoredArray(ABC):
@@ -51,10 +58,10 @@ class StoredArray(ABC):
     seekable: bool  # False in a pipe: read whole rows, in order, before asking for the next array.
     files: tuple[str, ...] = ()  # The file itself, and those that it links to for these values.
     settings = NO_SETTINGS  # What a result file records.
-    may_lack_values = False  # If so they read as NaN, and `require_present` must see what is used.
-    is_in_sequence = False  # Of records, which may have no end.
-    is_text_or_gzip = False
-    may_be_one_row = False  # For a vector, if its format writes a matrix of one row the same way.
+    may_lack_values = False  # Missing values read as NaN. Pass what is used to `require_present`.
+    is_in_sequence = False  # Whether its file is a sequence: see `Contents.is_sequence`.
+    is_text_or_gzip = False  # If so, a small file may hold a very large array.
+    may_be_one_row = False  # A vector, in a format that writes a matrix of one row the same way.
     left_out = ""  # The parts of a table that are not values, as in "1 index column, 2 comments".
     read_text: Callable[[], Any] | None = None  # For a column of a table: its cells as typed.
     fault: PrecondError | None = None  # Why it cannot be read, though its shape and type are known.
@@ -62,6 +69,11 @@ class StoredArray(ABC):
     @property
     def label(self) -> str:
         return label_of(self.path, self.name)
+
+    @property
+    def linked_files(self) -> tuple[str, ...]:
+        """Its `files` without the first, which is the file itself."""
+        return self.files[1:]
 
     @property
     def holds_integers(self) -> bool:
@@ -82,26 +94,36 @@ class StoredArray(ABC):
         return out.reshape(self.shape)
 
     def absence_at(self, row: int, column: int) -> str | None:
-        """What stands at this place of the table, if it is not a value."""
+        """If the value at this place of the table is missing, a phrase for what stands there."""
         return None
 
     def require_present(
         self, values: NDArray[Any], in_table: Callable[[int, int], tuple[int, int]]
     ) -> None:
-        """`values` were read from here, and `in_table` says from where each one came."""
-        if not (self.may_lack_values and (is_nan := np.isnan(values)).any()):
+        """Refuse `values`, which were read from this array, if their first NaN is a missing value.
+
+        `in_table` turns a row and a column of `values` into those of this array's table.
+        """
+        if not self.may_lack_values:
             return
-        row, column = in_table(*divmod(int(is_nan.argmax()), values.shape[1]))
-        if what := self.absence_at(row, column):
-            *leading, row = (int(at) for at in np.unravel_index(row, self.shape[:-1] or 1))
-            place = f"row {row}, column {column}" if len(self.shape) > 1 else f"position {column}"
-            if leading:
-                place += f" of matrix {leading}"
+        is_nan = np.isnan(values)
+        if not is_nan.any():
+            return
+        row, column = divmod(int(is_nan.argmax()), values.shape[1])
+        row, column = in_table(row, column)
+        if absence := self.absence_at(row, column):
             raise InputError(
-                f"{what} at {place}",
+                f"{absence} at {self._place_in_words(row, column)}",
                 where=self.label,
                 hint="that is not data; rows that lack values can be left out with --mask",
             )
+
+    def _place_in_words(self, row: int, column: int) -> str:
+        if len(self.shape) < 2:
+            return f"position {column}"
+        *matrix, row_in_matrix = (int(index) for index in np.unravel_index(row, self.shape[:-1]))
+        place = f"row {row_in_matrix}, column {column}"
+        return f"{place} of matrix {matrix}" if matrix else place
 
 
 class UnusableArray(InputError):
@@ -121,13 +143,16 @@ class UnusableArray(InputError):
         stored_type: str,
         read_text: Callable[[], Any] | None = None,
     ) -> "UnusableArray":
+        """Add what is known of the entry, for `info` and for labels."""
         self.shape = shape
         self.stored_type = stored_type
         self.read_text = read_text
         return self
 
-    def plain(self) -> InputError:
-        self.read_text = None  # It holds a file, and Dask pickles an error's context too.
+    def as_input_error(self) -> InputError:
+        """The same message, as an error that can be pickled."""
+        # Dask also pickles this error, as the new one's context, and `read_text` holds a file.
+        self.read_text = None
         return InputError(self.cause, where=self.where, hint=self.hint)
 
 
@@ -140,6 +165,8 @@ class Entry(NamedTuple):
 
     @staticmethod
     def failing(name: str | None, error: InputError) -> "Entry":
+        """An entry that raises this error when it is loaded."""
+
         def fail() -> StoredArray:
             raise error
 
@@ -151,12 +178,15 @@ class Contents(NamedTuple):
 
     entries: Iterable[Entry]
     settings: Mapping[str, Scalar] = NO_SETTINGS
-    find: Callable[[str], Entry | None] = lambda name: None  # A shortcut past `entries`.
-    may_link: bool = False  # To other files.
-    columns: Callable[[], Sequence[Entry]] = lambda: ()  # Of a table with a header.
-    is_sequence: bool = False  # Of records, as against a container of named arrays.
+    # The entry of this exact name. After None, `entries` are searched.
+    find: Callable[[str], Entry | None] = lambda name: None
+    may_link: bool = False  # Whether entries may keep their values in other files.
+    columns: Callable[[], Sequence[Entry]] = lambda: ()  # For a text table: its named columns.
+    # A sequence (.npy, Kaldi) is one record after another, perhaps without end, and its `entries`
+    # can be gone through only once. Any other file is a container of named arrays.
+    is_sequence: bool = False
     is_gzip: bool = False
-    # A sequence's `entries` can be gone through once. Outside a pipe, this looks ahead.
+    # For a sequence: its names, without using up `entries`. A pipe cannot tell, and gives none.
     names: Callable[[], Iterable[str | None]] = lambda: ()
 
 
@@ -178,7 +208,11 @@ class ArraySink(ABC):
 
 
 class Output(ABC):
-    """A file of results. Unless it is a container, it takes one field a group, and no settings."""
+    """A file of results.
+
+    A container (HDF5, .npz) takes any fields, and settings. Any other format takes one field for
+    each group, and drops the settings.
+    """
 
     is_container: bool
 
@@ -199,13 +233,14 @@ class Output(ABC):
         """Store the settings that apply to the whole file."""
 
     def put(self, group: str | None, field: str, values: NDArray[Any]) -> None:
+        """Write a whole array at once."""
         sink = self.create(group, field, values.shape, values.dtype)
         sink.write(np.ascontiguousarray(values).reshape(table_shape(values.shape)), 0)
         sink.finish()
 
 
-class Writer(Output):
-    """An output as `open_output` drives it: it calls one of these two, last."""
+class FormatWriter(Output):
+    """A format's `Output`. At the end, `open_output` calls `complete`, or else `abandon`."""
 
     @abstractmethod
     def complete(self) -> None:

@@ -11,16 +11,17 @@ import numpy as np
 
 from precond_cli.errors import InputError, Notify, PrecondError, error_context
 from precond_cli.formats.addresses import parse_address, refuse_command
-from precond_cli.formats.base import UNNAMED, Scalar, StoredArray, table_shape
+from precond_cli.formats.base import UNNAMED, Entry, Scalar, StoredArray, table_shape
 from precond_cli.formats.patterns import Pattern
 from precond_cli.formats.registry import contents_of, open_unpacked
 from precond_cli.formats.selection import Selection, Wanted, listed
 from precond_cli.formats.storage.arrays import RawArray, element_in_memory
-from precond_cli.formats.storage.files import PIECE, Spool, bytes_of
+from precond_cli.formats.storage.files import PIECE, bytes_of
+from precond_cli.formats.storage.scratch import Spool
 
 
 def select(text: str, cleanup: ExitStack, wanted: Wanted) -> Selection:
-    """What is selected can be read until `cleanup` closes."""
+    """Open the file of an address. Its arrays can be read until `cleanup` closes."""
     address = parse_address(text)
     with error_context(address.path):
         refuse_command(address.path)
@@ -30,7 +31,10 @@ def select(text: str, cleanup: ExitStack, wanted: Wanted) -> Selection:
 
 
 def files_behind(addresses: Iterable[str | None]) -> Iterator[str]:
-    """The files that were named, and all that their arrays link to. Reading reports any faults."""
+    """The files that were named, and all that their arrays link to.
+
+    Faults are passed over here. They are reported when the arrays are read.
+    """
     for address in dict.fromkeys(filter(None, addresses)):
         path = parse_address(address).path
         yield path
@@ -46,23 +50,31 @@ def files_behind(addresses: Iterable[str | None]) -> Iterator[str]:
 
 
 def exclusions_for(excluded: Sequence[str], other_inputs: Sequence[str]) -> list[str]:
-    """What is a name in one input of a pair is no glob in the other, which may well lack it."""
+    """The `--exclude` patterns for one input of a pair.
+
+    If the other input has an array called `w[0]`, that is a name, and must not act as a glob in
+    this input just because this one lacks it. So it is escaped.
+    """
     patterns = [Pattern(text) for text in excluded]
     if not any(pattern.may_be_glob for pattern in patterns):
         return list(excluded)
     for address in other_inputs:
         if not os.path.isfile(parse_address(address).path):
             continue
-        with suppress(PrecondError, OSError), ExitStack() as cleanup:  # Reading it will say why.
+        # A fault in that input is reported when its arrays are read.
+        with suppress(PrecondError, OSError), ExitStack() as cleanup:
             for name in select(address, cleanup, Wanted()).names():
                 for pattern in patterns:
-                    pattern.meet(name)
+                    pattern.notice_name(name)
     return [each.text if each.may_be_glob else glob.escape(each.text) for each in patterns]
 
 
 @contextmanager
 def open_arrays(address: str, *, notify: Notify, **wanted: Any) -> Iterator[Iterator[StoredArray]]:
-    """The arrays that are `Wanted`, one by one. Seekable ones last until the context closes."""
+    """The arrays at an address, one by one. Seekable ones last until the context closes.
+
+    The other keywords are the fields of `Wanted`.
+    """
     with ExitStack() as cleanup:
         arrays = select(address, cleanup, Wanted(**wanted)).arrays(notify)
         try:
@@ -99,11 +111,16 @@ def read_settings(path: str, *, needed_field: str = "") -> dict[str, Scalar] | N
     with error_context(path), ExitStack() as cleanup:
         contents = contents_of(open_unpacked(path, cleanup), cleanup)
         if needed_field and contents.settings:
-            places = [posixpath.split(entry.name or "") for entry in contents.entries]
-            whole = {group for group, field in places if field == needed_field}
-            if not whole or whole != {group for group, _ in places}:
-                raise InputError(f"it has no {needed_field}")
-        return dict(contents.settings) or None
+            _require_in_every_group(needed_field, contents.entries)
+        return dict(contents.settings) if contents.settings else None
+
+
+def _require_in_every_group(needed_field: str, entries: Iterable[Entry]) -> None:
+    places = [posixpath.split(entry.name or "") for entry in entries]
+    groups = {group for group, _ in places}
+    groups_with_field = {group for group, field in places if field == needed_field}
+    if not groups or groups_with_field != groups:
+        raise InputError(f"it has no {needed_field}")
 
 
 @contextmanager
@@ -117,6 +134,7 @@ def spooled(array: StoredArray) -> Iterator[StoredArray]:
 
 
 def copied_to(spool: Spool, array: StoredArray) -> StoredArray:
+    """Append the array's values to the spool, a piece at a time, and give the seekable copy."""
     copy = RawArray(spool, spool.size, array.shape, element_in_memory(array))
     copy.path = array.path
     copy.name = array.name
@@ -129,7 +147,9 @@ def copied_to(spool: Spool, array: StoredArray) -> StoredArray:
     while done < size:
         row, column = divmod(done, width)
         columns = min(len(buffer), width - column)
-        rows = min(len(buffer), size - done) // width if columns == width else 1
+        rows = 1
+        if columns == width:  # Whole rows fit in the buffer.
+            rows = min(len(buffer) // width, height - row)
         block = buffer[: rows * columns].reshape(rows, columns)
         array.read_into(block, row, column)
         spool.append(bytes_of(block))

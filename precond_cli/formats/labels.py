@@ -1,7 +1,7 @@
 """Labels for rows: lines of text, or an array of strings or numbers."""
 
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from precond_cli.formats.base import UNNAMED, StoredArray, UnusableArray
 from precond_cli.formats.registry import contents_of, is_text, open_unpacked
 from precond_cli.formats.result_file import name_text
 from precond_cli.formats.selection import Selection, Wanted, listed
+from precond_cli.formats.storage.source import Source
 from precond_cli.formats.storage.text import remaining_text, strings_of
 
 Label = str | int | float
@@ -28,34 +29,48 @@ def read_labels(text: str) -> StoredLabels:
     with error_context(address.path), ExitStack() as cleanup:
         source = open_unpacked(address.path, cleanup)
         if address.pattern is None and is_text(source):
-            lines = strings_of(piece.split("\n") for piece in remaining_text(source).pieces())
-            filled = np.trim_zeros(lines != "", "b")
-            return StoredLabels(lines, None, empty_last_lines=len(lines) - len(filled))
-        selection = Selection(address, contents_of(source, cleanup), Wanted(min_dims=0))
-        judged = selection.judged()
-        if (first := next(judged, None)) is None:
-            raise selection.nothing_usable([])
-        name, values = first[0].name, _values(first[1])
-        if others := [entry.name for entry, _ in judged]:
-            raise InputError(
-                f"one array of labels is needed, and there are several: {listed([name, *others])}",
-                hint=f"choose one, as in {address.path}:{name or UNNAMED}",
-            )
-        return StoredLabels(values, name)
+            return _one_to_a_line(source)
+        return _only_array(Selection(address, contents_of(source, cleanup), Wanted(min_dims=0)))
+
+
+def _one_to_a_line(source: Source) -> StoredLabels:
+    lines = strings_of(piece.split("\n") for piece in remaining_text(source).pieces())
+    up_to_last_label = np.trim_zeros(lines != "", trim="b")
+    return StoredLabels(lines, name=None, empty_last_lines=len(lines) - len(up_to_last_label))
+
+
+def _only_array(selection: Selection) -> StoredLabels:
+    loaded = selection.loaded()
+    first = next(loaded, None)
+    if first is None:
+        raise selection.nothing_usable([])
+    entry, found = first
+    labels = StoredLabels(_values(found), entry.name)  # Before a pipe moves on.
+    if others := [other.name for other, _ in loaded]:
+        names = listed([entry.name, *others])
+        raise InputError(
+            f"one array of labels is needed, and there are several: {names}",
+            hint=f"choose one, as in {selection.path}:{entry.name or UNNAMED}",
+        )
+    return labels
 
 
 def _values(found: StoredArray | Exception) -> NDArray[Any]:
     if isinstance(found, StoredArray | UnusableArray) and found.read_text:
         words = found.read_text()
-        return np.asarray(words, None if isinstance(words, np.ndarray) else object)
+        return words if isinstance(words, np.ndarray) else np.asarray(words, dtype=object)
     if isinstance(found, Exception):
         raise found
-    return found.read().astype(np.int64) if found.holds_integers else found.read()
+    values = found.read()  # Always floats.
+    return values.astype(np.int64) if found.holds_integers else values
 
 
 def plain_label(value: Any) -> Label:
-    """As JSON can hold it."""
-    value = value.item() if isinstance(value, np.generic) else value
+    """The label as a value that JSON can hold."""
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, bytes):
         return name_text(value)
-    return str(value) if isinstance(value, float) and not np.isfinite(value) else value
+    if isinstance(value, float) and not np.isfinite(value):
+        return str(value)
+    return cast(Label, value)

@@ -13,8 +13,9 @@ import numpy as np
 
 from precond_cli.errors import InputError
 from precond_cli.formats.base import Contents, Entry, UnusableArray
-from precond_cli.formats.storage.arrays import TypedArray, eight_bit_floats, element_of, laid_out
+from precond_cli.formats.storage.arrays import TypedArray, eight_bit_floats, element_of
 from precond_cli.formats.storage.files import Readable, read_bytes
+from precond_cli.formats.storage.grains import laid_out
 from precond_cli.formats.storage.records import Records, SequenceWriter
 from precond_cli.formats.storage.source import Source
 
@@ -33,20 +34,20 @@ class Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     fortran: bool
-    size: int
+    size: int  # Of the header itself, in bytes.
 
     @property
     def data_size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def array(self, data: Readable, offset: int) -> TypedArray:
+        """The array whose values begin at `offset`."""
         try:
             element = element_of(self.dtype)
         except UnusableArray as reason:
-            if self.dtype.kind in "SU" and self.data_size:
-                raise reason.described(
-                    self.shape, "text", partial(self._text, data, offset)
-                ) from None
+            if self.dtype.kind in "SU" and self.data_size:  # Strings, which may serve as labels.
+                read_text = partial(self._text, data, offset)
+                raise reason.described(self.shape, "text", read_text) from None
             raise reason.described(self.shape, self.dtype.name) from None
         return laid_out(data, offset, self.shape, element, fortran=self.fortran)
 
@@ -60,37 +61,46 @@ def read_header(read: Callable[[int], bytes]) -> Header:
     lead = read(len(MAGIC) + 2)
     if not lead.startswith(MAGIC):
         raise _damaged()
-    if (version := lead[-2]) not in (1, 2, 3):
+    version, _minor_version = lead.removeprefix(MAGIC)
+    if version not in (1, 2, 3):
         raise InputError(f"unknown .npy version {version}")
-    width = 2 if version == 1 else 4
-    length = int.from_bytes(read(width), "little")
+    length_bytes = read(2 if version == 1 else 4)
+    length = int.from_bytes(length_bytes, "little")
     if length > _LONGEST_HEADER:
         raise _damaged()
-    return _parse(read(length).decode("latin-1"), len(lead) + width + length)
+    text = read(length).decode("latin-1")
+    return _parse(text, size=len(lead) + len(length_bytes) + length)
 
 
 def _parse(text: str, size: int) -> Header:
-    code = _TYPE.search(text)
-    order = _ORDER.search(text)
-    shape = _SHAPE.search(text)
-    # A wrong length would shift every value, but it leaves more than padding after the brace.
-    if not (code and order and shape and text.rstrip(" \n").endswith("}")):
+    type_match = _TYPE.search(text)
+    order_match = _ORDER.search(text)
+    shape_match = _SHAPE.search(text)
+    if not (type_match and order_match and shape_match):
         raise _damaged()
-    if code[1] is None:
+    # A damaged length would shift every value. It shows as more than padding after the brace.
+    if not text.rstrip(" \n").endswith("}"):
+        raise _damaged()
+    dtype = _dtype_of(type_match[1])
+    shape = tuple(map(int, re.findall(r"\d+", shape_match[1])))
+    if len(shape) > _MOST_AXES:
+        raise _damaged()
+    return Header(shape, dtype, fortran=order_match[1] == "True", size=size)
+
+
+def _dtype_of(code: str | None) -> np.dtype[Any]:
+    """For a code such as "<f4". It is None where the header has a list of fields instead."""
+    if code is None:
         raise UnusableArray("structured, not numeric", hint="save the field that holds the values")
-    if "O" in code[1]:
+    if "O" in code:
         hint = "save plain numbers: np.save('R.npy', np.asarray(R, dtype=np.float32))"
         raise UnusableArray("pickled Python objects, which are never loaded", hint=hint)
-    if code[1].endswith("f1"):
+    if code.endswith("f1"):
         raise eight_bit_floats()
     try:
-        dtype = np.dtype(code[1])
+        return np.dtype(code)
     except (TypeError, ValueError):
-        raise UnusableArray(f"of the unknown type {code[1]}", hint="save it as float32") from None
-    lengths = tuple(map(int, re.findall(r"\d+", shape[1])))
-    if len(lengths) > _MOST_AXES:
-        raise _damaged()
-    return Header(lengths, dtype, order[1] == "True", size)
+        raise UnusableArray(f"of the unknown type {code}", hint="save it as float32") from None
 
 
 def _damaged() -> InputError:
@@ -106,11 +116,13 @@ def _entries(source: Source) -> Iterator[Entry]:
         header = read_header(source.read)
         start = source.position
         source.require(header.data_size)
-        yield Entry(f"arr_{index}" if index else None, partial(header.array, source.data, start))
+        name = None if index == 0 else f"arr_{index}"
+        yield Entry(name, partial(header.array, source.data, start))
         source.advance_to(start + header.data_size)
-        if not (following := source.peek(len(MAGIC))):
+        following = source.peek(len(MAGIC))
+        if not following:
             return
-        if not MAGIC.startswith(following):
+        if not MAGIC.startswith(following):  # A part of it is left to be refused as truncated.
             raise InputError(
                 f"the bytes after the array of shape {header.shape} are not another .npy record",
                 hint="the file is damaged, or its header doesn't describe all of its data",
@@ -132,7 +144,7 @@ def record(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Records:
 
 class NpyWriter(SequenceWriter):
     def records(self, name: str | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Records:
-        if self.size and self.target.seekable:
+        if self.size > 0 and self.target.seekable:  # Only a stream takes several records.
             raise InputError(
                 "a .npy file holds one array, and the input has several",
                 where=self.path,

@@ -1,10 +1,11 @@
 """NumPy's .npz: a zip file of .npy records. Results are written uncompressed, as by np.savez."""
 
+import posixpath
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,22 +15,16 @@ from precond_cli.formats.base import (
     ArraySink,
     Contents,
     Entry,
+    FormatWriter,
     Scalar,
     StoredArray,
     UnusableArray,
-    Writer,
 )
 from precond_cli.formats.result_file import FIELDS, SIGNATURE_KEY, STAMP, Names, recorded_settings
-from precond_cli.formats.storage.files import (
-    PIECE,
-    Bytes,
-    File,
-    LibraryFile,
-    Memory,
-    copy,
-    scratch,
-)
+from precond_cli.formats.storage.files import PIECE, Bytes, File, copy
+from precond_cli.formats.storage.library_file import LibraryFile
 from precond_cli.formats.storage.records import RecordSink
+from precond_cli.formats.storage.scratch import Memory, scratch
 from precond_cli.formats.storage.source import FileSource
 from precond_cli.formats.storage.zips import Archive, read_exactly
 
@@ -48,7 +43,7 @@ def _header(archive: Archive, member: zipfile.ZipInfo) -> npy.Header:
 
 def _array(archive: Archive, member: zipfile.ZipInfo) -> StoredArray:
     header = _header(archive, member)
-    return header.array(archive.data(member, header.size), 0)
+    return header.array(archive.data(member, header.size), offset=0)
 
 
 def _scalar(archive: Archive, member: zipfile.ZipInfo) -> object:
@@ -57,7 +52,7 @@ def _scalar(archive: Archive, member: zipfile.ZipInfo) -> object:
         header = _header(archive, member)
     except UnusableArray:
         return None
-    if header.shape or not header.data_size:
+    if header.shape != () or header.data_size == 0:
         return None
     with archive.open(member) as stream:
         return np.frombuffer(stream.read(), header.dtype, offset=header.size).item()
@@ -68,7 +63,7 @@ def _key(member: zipfile.ZipInfo) -> str:
 
 
 def _settings(archive: Archive) -> dict[str, object]:
-    """By their members' keys: the 0-d arrays at the top of a result file that are no fields."""
+    """A result file keeps its settings as 0-d arrays outside any group. These, by their keys."""
     top = {_key(member): member for member in archive.members if "/" not in member.filename}
     if SIGNATURE_KEY not in top:
         return {}
@@ -76,21 +71,31 @@ def _settings(archive: Archive) -> dict[str, object]:
     return {key: value for key, value in found.items() if value is not None}
 
 
+def _is_scipy_sparse(archive: Archive) -> bool:
+    keys = set(map(_key, archive.members))
+    has_indices = not keys.isdisjoint({"indptr", "row", "coords", "offsets"})
+    return has_indices and keys.issuperset({"format", "shape", "data"})
+
+
 def contents(source: FileSource, cleanup: ExitStack) -> Contents:
     archive = Archive(source)
-    members = archive.members
-    if any(member.filename.rpartition("/")[2] == "data.pkl" for member in members):
+    if any(posixpath.basename(member.filename) == "data.pkl" for member in archive.members):
         from precond_cli.formats.pytorch.read import tensors
 
         return tensors(archive)
-    keys = set(map(_key, members))
-    if {"format", "shape", "data"} <= keys and keys & {"indptr", "row", "coords", "offsets"}:
+    if _is_scipy_sparse(archive):
         raise refusals.scipy_sparse(source.path)
     scalars = _settings(archive)
-    settings = recorded_settings({k.removesuffix(SETTING_SUFFIX): v for k, v in scalars.items()})
-    entries = [Entry(_key(member), partial(_array, archive, member)) for member in members]
-    hidden = {entry.name: entry for entry in entries if settings and entry.name in scalars}
-    return Contents([entry for entry in entries if entry.name not in hidden], settings, hidden.get)
+    settings = recorded_settings(
+        {key.removesuffix(SETTING_SUFFIX): value for key, value in scalars.items()}
+    )
+    entries = [Entry(_key(member), partial(_array, archive, member)) for member in archive.members]
+    if not settings:
+        return Contents(entries)
+    # Settings are not listed among the arrays, but can be asked for by name.
+    arrays = [entry for entry in entries if entry.name not in scalars]
+    unlisted = {entry.name: entry for entry in entries if entry.name in scalars}
+    return Contents(arrays, settings, find=unlisted.get)
 
 
 class _Member:
@@ -99,7 +104,8 @@ class _Member:
     seekable = False
 
     def __init__(self, stream: IO[bytes], file: LibraryFile) -> None:
-        self.stream, self._file = stream, file
+        self.stream = stream
+        self._file = file
         self._position = 0
 
     def write_at(self, data: Bytes, offset: int) -> None:
@@ -109,8 +115,20 @@ class _Member:
         self._file.check()
 
 
-class NpzWriter(Writer):
-    """Members follow one another. One large array streams in, and the others wait their turn."""
+class _Waiting(NamedTuple):
+    """A finished record in scratch space."""
+
+    name: str
+    store: File | Memory
+    size: int
+
+
+class NpzWriter(FormatWriter):
+    """A zip file is written one member at a time.
+
+    So one large array goes straight in. The others are gathered in scratch space, and are copied
+    in when no member is open.
+    """
 
     is_container = True
 
@@ -121,7 +139,7 @@ class NpzWriter(Writer):
         self._scratch_folder = scratch_folder
         self._settings = dict(STAMP)
         self._open: _Member | None = None
-        self._waiting: list[tuple[str, File | Memory, int]] = []
+        self._waiting: list[_Waiting] = []
 
     def create(
         self,
@@ -132,21 +150,23 @@ class NpzWriter(Writer):
         *,
         in_order: bool = True,
     ) -> ArraySink:
-        name, record = self._names.claim(group, field), npy.record(shape, dtype)
+        name = self._names.claim(group, field)
+        record = npy.record(shape, dtype)
         if in_order and not self._open and record.size > PIECE:
-            return RecordSink(self._begin(name, record.size), 0, record, self._end_and_catch_up)
+            member = self._begin(name, record.size)
+            return RecordSink(member, 0, record, on_finish=self._end_and_catch_up)
         store = scratch(record.size, self._scratch_folder)
 
         def enqueue() -> None:
-            self._waiting.append((name, store, record.size))
+            self._waiting.append(_Waiting(name, store, record.size))
             self._catch_up()
 
-        return RecordSink(store, 0, record, enqueue)
+        return RecordSink(store, 0, record, on_finish=enqueue)
 
     def _begin(self, name: str, size: int) -> _Member:
         member = zipfile.ZipInfo(f"{name}.npy")
         member.file_size = size  # From this, zipfile knows when it needs zip64.
-        member.external_attr = 0o644 << 16
+        member.external_attr = 0o644 << 16  # The upper half holds Unix permissions.
         self._open = _Member(self._zip.open(member, "w"), self._file)
         return self._open
 
@@ -161,18 +181,20 @@ class NpzWriter(Writer):
 
     def _catch_up(self) -> None:
         while self._waiting and not self._open:
-            name, store, size = self._waiting.pop(0)
-            copy(store, 0, size, self._begin(name, size))
+            waiting = self._waiting.pop(0)
+            member = self._begin(waiting.name, waiting.size)
+            copy(waiting.store, member, size=waiting.size)
             self._end()
-            store.close()
+            waiting.store.close()
 
     def record_settings(self, settings: Mapping[str, Scalar]) -> None:
         self._settings.update(settings)
 
     def complete(self) -> None:
         for key, value in self._settings.items():
-            name, values = key + SETTING_SUFFIX if key in FIELDS else key, np.asarray(value)
-            data = npy.record((), values.dtype).header(0) + values.tobytes()
+            name = key + SETTING_SUFFIX if key in FIELDS else key
+            scalar = np.asarray(value)
+            data = npy.record(scalar.shape, scalar.dtype).header(0) + scalar.tobytes()
             self._begin(name, len(data)).write_at(data, 0)
             self._end()
         self._zip.close()

@@ -11,23 +11,25 @@ _WILDCARD = re.compile(r"(\*|\?|\[!?\]?[^\]]*\])")
 
 
 def bare(name: str | None) -> str:
-    """Slashes around a name don't count."""
+    """The name as it is compared: without slashes around it. HDF5's root stays "/"."""
     return (name or UNNAMED).strip("/") or "/"
 
 
 class Pattern:
-    """A name or a group that exists wins over the reading as a glob, as with paths.
+    """Text such as `w[0]` is a glob only if the file has no name or group that is written so.
 
-    So a pattern should `meet` all the names of a file before it `takes` any.
+    So pass all the names of a file to `notice_name` before asking which the pattern `takes`.
+    A pipe's names are not known in advance, so `takes` notices each one too.
     """
 
     def __init__(self, text: str) -> None:
         self.text = text.strip("/")
         self.may_be_glob = bool(_WILDCARD.search(self.text))
-        self._taken_as_glob: str | None = None
+        self._taken_as_glob: str | None = None  # The last name that it matched as a glob.
 
-    def meet(self, name: str | None) -> None:
-        if not (self.may_be_glob and self._spells(name)):
+    def notice_name(self, name: str | None) -> None:
+        """Stop being a glob if the text is this very name, or one of its groups."""
+        if not (self.may_be_glob and self._takes_literally(name)):
             return
         if self._taken_as_glob:
             raise InputError(
@@ -38,10 +40,10 @@ class Pattern:
         self.may_be_glob = False
 
     def takes(self, name: str | None) -> bool:
-        """A group stands for everything in it."""
-        self.meet(name)
+        """Whether it matches this name, or a group that the name lies in."""
+        self.notice_name(name)
         if not self.may_be_glob:
-            return self._spells(name)
+            return self._takes_literally(name)
         matches = fnmatch.fnmatchcase(f"{bare(name)}/", f"{self.text}/*")
         if matches:
             self._taken_as_glob = bare(name)
@@ -56,27 +58,30 @@ class Pattern:
         return self.may_be_glob and fnmatch.fnmatchcase(bare(group), beginning)
 
     def open_part(self, name: str | None) -> str | None:
-        """Of a name that it takes, the part that its wildcards or its group left open."""
+        """The part of a name that the pattern leaves open, or None if it doesn't take the name.
+
+        `*.grad` leaves `fc1` of `fc1.grad`, and the group `run` leaves `/fc1` of `run/fc1`.
+        """
         if not self.text:
             return None
-        if self._spells(name):
+        if self._takes_literally(name):
             return bare(name).removeprefix(self.text)
-        match = self._with_groups.fullmatch(bare(name))
+        match = self._capturing_regex.fullmatch(bare(name))
         if not match:
             return None
-        *matched, in_group = match.groups(default="")
-        return "*".join(matched) + in_group
+        *by_wildcards, below_group = match.groups(default="")
+        return "*".join(by_wildcards) + below_group
 
-    def _spells(self, name: str | None) -> bool:
+    def _takes_literally(self, name: str | None) -> bool:
         return f"{bare(name)}/".startswith(f"{self.text}/")
 
     @cached_property
-    def _with_groups(self) -> re.Pattern[str]:
+    def _capturing_regex(self) -> re.Pattern[str]:
         """It captures what each wildcard matches, and then the rest of the name."""
         expression = ""
         for piece in _WILDCARD.split(self.text):
             if _WILDCARD.fullmatch(piece):
-                unanchored = fnmatch.translate(piece)[:-2]
+                unanchored = fnmatch.translate(piece)[:-2]  # Without the final \Z.
                 expression += f"({unanchored})"
             else:
                 expression += re.escape(piece)

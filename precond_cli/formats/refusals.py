@@ -12,12 +12,16 @@ _COMPRESSORS = {
     b"\x28\xb5\x2f\xfd": "zstd",
 }
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|(\(dp\d+\n.*|\(lp\d+\n)?cnumpy[\w.]*\n", re.DOTALL)
-_OLD_PYTORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_OLD_PYTORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # Its magic number, pickled.
+# A control character, or the first byte of .npy or of HDF5.
+_BINARY = re.compile(rb"[\0-\x08\x0e-\x1f]|^\x93|^\x89")
 
 
 def _python(code: str) -> str:
-    quotable = not re.search(r'["$`\\!]', code)
-    return f'python -c "{code}"' if quotable else f"python -c {shlex.quote(code)}"
+    """The shell command that runs this code. Double quotes read better, where they are safe."""
+    if re.search(r'["$`\\!]', code):
+        return f"python -c {shlex.quote(code)}"
+    return f'python -c "{code}"'
 
 
 def _old_pytorch(path: str) -> InputError:
@@ -57,13 +61,14 @@ def _pickle(path: str) -> InputError:
 
 def is_other_text(head: bytes) -> bool:
     """Whether a file that begins with `head` is text, and of no kind that is known here."""
-    is_binary = re.search(rb"[\0-\x08\x0e-\x1f]|^\x93|^\x89", head)
-    return not is_binary and _known_kind("", head) is None
+    return not _BINARY.search(head) and _known_kind(path="", head=head) is None
 
 
 def unreadable(path: str, head: bytes) -> InputError:
     """Why a file that begins with `head` is in none of our formats."""
-    return _known_kind(path, head) or InputError(
+    if refusal := _known_kind(path, head):
+        return refusal
+    return InputError(
         "unknown format, or a truncated or damaged file",
         hint="the formats are .npy, .npz, HDF5, MATLAB v7.3, safetensors, PyTorch's, Kaldi's "
         "and tables in text",

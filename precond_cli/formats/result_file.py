@@ -9,11 +9,13 @@ FORMAT_VERSION = 1
 FIELDS = frozenset({"P", "gamma", "beta", "lambda", "scale", "eigenvalues", "mask"})
 
 # Other programs' files have a format_version too, so it takes a signature to tell ours.
-SIGNATURE_KEY, SIGNATURE = "created_by", "precond"
+SIGNATURE_KEY = "created_by"
+SIGNATURE = "precond"
 STAMP: Mapping[str, Scalar] = {SIGNATURE_KEY: SIGNATURE, "format_version": FORMAT_VERSION}
 
 # A dump by `record` has these settings. Its arrays are layers, whose leading axes are rows.
-RECORDED_BY, WITHOUT_BIAS = "recorded_by", "without_bias"
+RECORDED_BY = "recorded_by"
+WITHOUT_BIAS = "without_bias"
 
 
 def recorded_settings(found: Mapping[str, object]) -> Mapping[str, Scalar]:
@@ -42,6 +44,7 @@ class Names:
         self._groups: set[str] = set()
 
     def claim(self, group: str | None, field: str) -> str:
+        """The path at which to store this field."""
         parts = [_harmless(part) for part in (group or "").split("/") if part]
         parents = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
         name = "/".join([*parts, field])
@@ -60,7 +63,9 @@ def _harmless(part: str) -> str:
     """Percent-encode what would lead out of the folder that a file is unzipped into."""
     if part in (".", ".."):
         return "%2E" * len(part)
-    return "".join(map(_storable, part)) if "\\" in part or not part.isprintable() else part
+    if part.isprintable() and "\\" not in part:
+        return part
+    return "".join(map(_storable, part))
 
 
 def _storable(character: str) -> str:

@@ -46,9 +46,10 @@ def contents(source: FileSource, cleanup: ExitStack) -> Contents:
 
 def _span(tensor: Any) -> tuple[int, int]:
     start, stop = tensor["data_offsets"]
-    shape, kind = tensor["shape"], tensor["dtype"]
-    counts = all(type(number) is int and number >= 0 for number in (start, stop, *shape))
-    if not counts or stop < start:
+    shape = tensor["shape"]
+    kind = tensor["dtype"]
+    are_counts = all(type(number) is int and number >= 0 for number in (start, stop, *shape))
+    if not are_counts or stop < start:
         raise ValueError
     if kind in _TYPES and math.prod(shape) * np.dtype(_TYPES[kind]).itemsize != stop - start:
         raise ValueError
@@ -56,10 +57,12 @@ def _span(tensor: Any) -> tuple[int, int]:
 
 
 def _load(source: FileSource, tensor: Any) -> StoredArray:
-    if (kind := tensor["dtype"]) not in _TYPES:
+    kind = tensor["dtype"]
+    if kind not in _TYPES:
         raise UnusableArray(f"of the unsupported type {kind}", hint="save it as float32")
-    offset = source.position + tensor["data_offsets"][0]
-    return RawArray(source.data, offset, tuple(tensor["shape"]), element_of(np.dtype(_TYPES[kind])))
+    start, _ = tensor["data_offsets"]  # From the end of the header, where the cursor stays.
+    element = element_of(np.dtype(_TYPES[kind]))
+    return RawArray(source.data, source.position + start, tuple(tensor["shape"]), element)
 
 
 def _damaged() -> InputError:

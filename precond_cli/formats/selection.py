@@ -10,22 +10,26 @@ from precond_cli.formats.patterns import Pattern, bare
 
 _MOST_NAMES_SHOWN = 12
 _NAME_IT = "name it as FILE:NAME to read it as numbers"
-Judged = tuple[Entry, StoredArray | PrecondError]
-Skipped = list[tuple[str | None, UnusableArray]]
+Loaded = tuple[Entry, StoredArray | PrecondError]  # An entry, with its array or why it has none.
+Skipped = list[tuple[str | None, UnusableArray]]  # Names, each with its reason.
 
 
 class Wanted(NamedTuple):
+    """What a command can use of a file."""
+
     min_dims: int = 2
     by_column: bool = False  # Take a table with a header as its named columns.
     excluded: Sequence[str] = ()  # Names, groups or globs.
-    prefers_matrices: bool = False  # Where vectors are taken too, and an array could be either.
+    prefers_matrices: bool = False  # Take what could be a vector or a one-row matrix as a matrix.
     memory: int | None = None  # In bytes, for what a reader has to hold whole.
-    in_other_use: Collection[str | None] = ()  # The names of a mask or labels: no data.
-    # Whether these integers count as data, in a bare file that holds floats too.
+    in_other_use: Collection[str | None] = ()  # Names that serve as the mask or as labels.
+    # Integers beside floats are skipped, as token ids or the like, unless this is true of them.
     integers: Callable[[StoredArray], bool] = lambda array: False
 
 
 class Selection:
+    """It works in three steps: `chosen` by name, then `loaded`, then the usable `arrays`."""
+
     def __init__(self, address: Address, contents: Contents, wanted: Wanted) -> None:
         self.path = address.path
         self.contents = contents
@@ -33,17 +37,17 @@ class Selection:
         self._asked = address.pattern
         self._pattern = Pattern(address.pattern or "")
         self._exclusions = [Pattern(text) for text in wanted.excluded]
-        self._passed_over: list[str | None] = []
+        self._passed_over: list[str | None] = []  # Names that did not match, or were excluded.
 
     def arrays(self, notify: Notify) -> Generator[StoredArray, None, None]:
-        """At least one."""
+        """The usable arrays, or an error if there is none. One notice lists those skipped."""
         skipped: Skipped = []
         found_any = False
         with error_context(self.path):
             try:
-                for entry, found in self.judged():
+                for entry, found in self.loaded():
                     if isinstance(found, StoredArray):
-                        # Vectors beside the data may go unread.
+                        # A vector's fault waits until it is read, which it may never be.
                         if found.fault and len(found.shape) > 1:
                             found.fault.place_at(found.label)
                             raise found.fault
@@ -56,17 +60,18 @@ class Selection:
                 if not found_any:
                     raise self.nothing_usable(skipped)
             except UnusableArray as reason:
-                raise reason.plain() from None
+                raise reason.as_input_error() from None
         if skipped:
             notify(Notice(NoticeKind.SKIPPED, f"{self.path}: skipped {_with_reasons(skipped)}"))
 
-    def judged(self) -> Iterator[Judged]:
+    def loaded(self) -> Iterator[Loaded]:
         """Each chosen entry's array, or why it is skipped or refused."""
-        is_bare = not (self._pattern.text or self.contents.is_sequence)
-        loaded = self._loaded()
-        return self._sparing_integers(loaded) if is_bare and self._wanted.min_dims >= 2 else loaded
+        is_whole_container = not self._pattern.text and not self.contents.is_sequence
+        if is_whole_container and self._wanted.min_dims >= 2:
+            return self._skipping_integers_beside_floats(self._load_each())
+        return self._load_each()
 
-    def _loaded(self) -> Iterator[Judged]:
+    def _load_each(self) -> Iterator[Loaded]:
         for entry in self.chosen():
             is_excluded = any(pattern.takes(entry.name) for pattern in self._exclusions)
             if is_excluded or entry.name in self._wanted.in_other_use:
@@ -79,19 +84,22 @@ class Selection:
             else:
                 yield entry, array
 
-    def _sparing_integers(self, loaded: Iterator[Judged]) -> Iterator[Judged]:
-        waiting: list[tuple[Entry, StoredArray]] = []  # Until a float is met, or none.
+    def _skipping_integers_beside_floats(self, loaded: Iterator[Loaded]) -> Iterator[Loaded]:
+        """Arrays of integers wait until it is known whether the file holds floats too."""
+        waiting: list[tuple[Entry, StoredArray]] = []
         has_floats = False
         for entry, found in loaded:
             if not isinstance(found, StoredArray):
                 yield entry, found
                 continue
-            has_floats |= not found.holds_integers
             waiting.append((entry, found))
+            if not found.holds_integers:
+                has_floats = True
             if has_floats:
-                yield from ((each, self._beside_floats(array)) for each, array in waiting)
+                for waiting_entry, array in waiting:
+                    yield waiting_entry, self._beside_floats(array)
                 waiting.clear()
-        yield from waiting
+        yield from waiting  # There are only integers, so they are the data.
 
     def _beside_floats(self, array: StoredArray) -> StoredArray | UnusableArray:
         if not array.holds_integers or self._wanted.integers(array):
@@ -100,32 +108,36 @@ class Selection:
         return reason.described(array.shape, array.stored_type)
 
     def chosen(self) -> Iterable[Entry]:
+        """The entries that the address asks for, before `--exclude`."""
         if not self._pattern.text:
-            self._meet_all_names(self._exclusions)
-            columns = self.contents.columns() if self._wanted.by_column else ()
-            return columns or self.contents.entries
+            self._tell_names_from_globs(self._exclusions)
+            if self._wanted.by_column and (columns := self.contents.columns()):
+                return columns
+            return self.contents.entries
         if entry := self.contents.find(self._pattern.text):
-            self._meet_all_names(self._exclusions)
+            self._tell_names_from_globs(self._exclusions)
             return [entry]
-        self._meet_all_names([self._pattern, *self._exclusions])
+        self._tell_names_from_globs([self._pattern, *self._exclusions])
         return filter(self._matches, self.contents.entries)
 
-    def _meet_all_names(self, patterns: Sequence[Pattern]) -> None:
+    def _tell_names_from_globs(self, patterns: Sequence[Pattern]) -> None:
         globs = [pattern for pattern in patterns if pattern.may_be_glob]
         if not globs:
             return
         for name in self.names():
             for pattern in globs:
-                pattern.meet(name)
+                pattern.notice_name(name)
 
     def names(self) -> Iterable[str | None]:
-        """Of all the file's entries, unless they are still to come through a pipe."""
+        """The names of all the file's entries, or none if they are still to come through a pipe."""
         if self.contents.is_sequence:
             return self.contents.names()
+        # The entries may be an iterator, and are needed again.
         self.contents = self.contents._replace(entries=list(self.contents.entries))
         return [entry.name for entry in self.contents.entries]
 
     def _is_named(self, entry: Entry) -> bool:
+        """Whether the address asks for it by its exact name."""
         return bare(entry.name) == self._pattern.text
 
     def _matches(self, entry: Entry) -> bool:
@@ -147,25 +159,30 @@ class Selection:
         array.path = self.path
         array.name = entry.name
         array.settings = self.contents.settings
-        array.files, array.is_in_sequence = (self.path, *array.files), self.contents.is_sequence
-        array.is_text_or_gzip |= self.contents.is_gzip
+        array.files = (self.path, *array.files)
+        array.is_in_sequence = self.contents.is_sequence
+        if self.contents.is_gzip:
+            array.is_text_or_gzip = True
         return array
 
     def _why_unusable(self, entry: Entry, array: StoredArray) -> UnusableArray | None:
         if 0 in array.shape:
             return UnusableArray(f"empty, of shape {array.shape}")
-        if (dims := len(array.shape)) < (least := self._wanted.min_dims):
-            hint = f"its shape is {array.shape}, and at least {least} dimensions are needed"
-            return UnusableArray(f"{dims}-D", hint=hint)
+        min_dims = self._wanted.min_dims
+        if len(array.shape) < min_dims:
+            hint = f"its shape is {array.shape}, and at least {min_dims} dimensions are needed"
+            return UnusableArray(f"{len(array.shape)}-D", hint=hint)
         # A boolean array among other arrays is taken for their mask.
         among_others = entry.name is not None and not self._is_named(entry)
-        if array.stored_type == "bool" and least >= 2 and among_others:
+        if array.stored_type == "bool" and min_dims >= 2 and among_others:
             return UnusableArray("boolean", hint=_NAME_IT)
         return None
 
     def nothing_usable(self, skipped: Skipped) -> InputError:
+        """The error that says why no array was found."""
         if len(skipped) == 1:
-            return skipped[0][1]
+            [(_, reason)] = skipped
+            return reason
         if skipped:
             return InputError(f"no usable array among {_with_reasons(skipped)}")
         if not self._passed_over:
@@ -182,6 +199,7 @@ class Selection:
 
 
 def listed(names: Sequence[str | None]) -> str:
+    """The first names, for a message."""
     shown = ", ".join(name or UNNAMED for name in names[:_MOST_NAMES_SHOWN])
     hidden = len(names) - _MOST_NAMES_SHOWN
     return f"{shown} and {hidden:,} more" if hidden > 0 else shown

@@ -5,43 +5,47 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from precond_cli.errors import PrecondError, error_context
-from precond_cli.formats.base import Scalar, StoredArray, UnusableArray
+from precond_cli.formats.base import NO_SETTINGS, Scalar, StoredArray, UnusableArray
 from precond_cli.formats.inputs import select
 from precond_cli.formats.result_file import RECORDED_BY
 from precond_cli.formats.selection import Wanted
 
 
 class Held(NamedTuple):
-    """The shape and the type are None where the entry does not tell."""
+    """One entry of a file. The shape and the type are None where the entry does not tell."""
 
     path: str
     name: str | None
-    shape: tuple[int, ...] | None
-    stored_type: str | None
-    skipped: str | None  # Why the commands pass over it.
-    refused: PrecondError | None
-    settings: Mapping[str, Scalar]
+    shape: tuple[int, ...] | None = None
+    stored_type: str | None = None
+    skipped: str | None = None  # Why the commands pass over it.
+    refused: PrecondError | None = None  # The error that they would stop with.
+    settings: Mapping[str, Scalar] = NO_SETTINGS  # Those that its file records.
 
 
 def survey(address: str) -> Iterator[Held]:
-    """At least one."""
+    """Each entry at the address, or an error if there is none."""
     with ExitStack() as cleanup:
         selection = select(address, cleanup, Wanted())
-        settings, is_empty = selection.contents.settings, True
-        is_result = bool(settings) and RECORDED_BY not in settings
+        is_empty = True
         with error_context(selection.path):
-            for entry, found in selection.judged():
+            for entry, found in selection.loaded():
                 is_empty = False
-                shape, stored_type, skipped, refused = None, None, None, None
-                if isinstance(found, StoredArray):
-                    shape, stored_type, refused = found.shape, found.stored_type, found.fault
-                elif isinstance(found, UnusableArray):
-                    shape, stored_type = found.shape, found.stored_type
-                    skipped = None if is_result else found.kind
-                else:
-                    refused = found
-                yield Held(
-                    selection.path, entry.name, shape, stored_type, skipped, refused, settings
-                )
+                yield _held(selection.path, entry.name, found, selection.contents.settings)
             if is_empty:
                 raise selection.nothing_usable([])
+
+
+def _held(
+    path: str, name: str | None, found: StoredArray | PrecondError, settings: Mapping[str, Scalar]
+) -> Held:
+    if isinstance(found, StoredArray):
+        return Held(
+            path, name, found.shape, found.stored_type, refused=found.fault, settings=settings
+        )
+    if isinstance(found, UnusableArray):
+        # A result's vectors and scalars are its diagnostics, not inputs that would be skipped.
+        is_result = bool(settings) and RECORDED_BY not in settings
+        skipped = None if is_result else found.kind
+        return Held(path, name, found.shape, found.stored_type, skipped=skipped, settings=settings)
+    return Held(path, name, refused=found, settings=settings)

@@ -1,5 +1,6 @@
 """A loss from a formula or a model, and the files that hold its data."""
 
+import posixpath
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ _UNIT = re.compile(r"\s*(\(.*\)|\[\D*\])$")
 
 @dataclass(frozen=True)
 class LossSource:
+    """The options that say what the loss is."""
+
     formula: str | None = None
     variables: Sequence[str] | None = None
     data: str | None = None  # An address: FILE, or FILE:GROUP.
@@ -31,13 +34,16 @@ class LossSource:
 class _Data:
     """Arrays go by the last part of their names, and a table's columns by their headers."""
 
-    arrays: dict[str, Array] = field(default_factory=dict)  # Those that were wanted.
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Of all.
+    arrays: dict[str, Array] = field(default_factory=dict)  # Only those that were wanted.
+    shapes: dict[str, tuple[int, ...]] = field(
+        default_factory=dict
+    )  # Of every array, wanted or not.
     is_table: bool = False
     notes: tuple[str, ...] = ()
 
     @property
     def listed(self) -> str:
+        """The first names, for a message."""
         return ", ".join(list(self.shapes)[:_MOST_NAMES_SHOWN])
 
 
@@ -51,7 +57,8 @@ def load_loss(source: LossSource, notify: Notify) -> Loss:
     if source.data is None:
         return formula_loss(source.formula, source.variables, {})
     words = " ".join(token.text for token in tokenize(source.formula))
-    data = _read_named(source.data, words.__contains__, notify)
+    # A name that is only a part of a word is wanted too, since x1 is a column of the array x.
+    data = _read_named(source.data, notify, is_wanted=lambda name: name in words)
     with error_context(source.data):
         loss = formula_loss(source.formula, source.variables, data.arrays)
         if source.variables is None:
@@ -63,14 +70,16 @@ def load_loss(source: LossSource, notify: Notify) -> Loss:
 
 
 def _refuse_near_misses(variables: Sequence[str], data: _Data, words: Sequence[str]) -> None:
-    """The formula's y beside an unused column Y may be meant for it."""
-    unused = {}
+    """Refuse a variable y if the data has an unused Y, since the user may have meant that."""
+    unused = {}  # The unused names, by how they would roughly be written.
     for name, shape in data.shapes.items():
         if name in words:
             continue
-        unused[_roughly(name)] = name
-        if len(shape) == 2:  # Its columns are NAME1, NAME2 and so on.
-            unused[_roughly(name) + "1"] = unused[_roughly(name) + "0"] = name
+        rough_name = _roughly(name)
+        unused[rough_name] = name
+        if len(shape) == 2:  # Its first column is NAME1, which a user might also call NAME0.
+            unused[f"{rough_name}0"] = name
+            unused[f"{rough_name}1"] = name
     for variable in variables:
         if meant := unused.get(_roughly(variable)):
             raise InputError(
@@ -80,8 +89,9 @@ def _refuse_near_misses(variables: Sequence[str], data: _Data, words: Sequence[s
 
 
 def _roughly(name: str) -> str:
-    """Without its case, its punctuation, and a unit such as (kg)."""
-    return "".join(filter(str.isalnum, plain_name(_UNIT.sub("", name)))).casefold()
+    """The name without its case, its punctuation, and a unit such as (kg)."""
+    without_unit = plain_name(_UNIT.sub("", name))
+    return "".join(filter(str.isalnum, without_unit)).casefold()
 
 
 def _load_network(source: LossSource, model: str, notify: Notify) -> Network:
@@ -90,7 +100,7 @@ def _load_network(source: LossSource, model: str, notify: Notify) -> Network:
     sizes = layer_sizes(model)
     if source.data is None:
         raise InputError("--model needs --data, a file with the arrays x and y")
-    data = _read_named(source.data, None, notify)
+    data = _read_named(source.data, notify)
     arrays = data.arrays
     with error_context(source.data):
         inputs = [name for name in data.shapes if name != "y"] if data.is_table else []
@@ -99,10 +109,11 @@ def _load_network(source: LossSource, model: str, notify: Notify) -> Network:
                 cause = f"the model has {sizes[0]} inputs, and the columns besides y are"
                 raise InputError(f"{cause} {', '.join(inputs[:_MOST_NAMES_SHOWN])}")
             arrays["x"] = np.column_stack([arrays[name] for name in inputs])
-        if not {"x", "y"} <= arrays.keys():
+        if "x" not in arrays or "y" not in arrays:
             needed = "a column y, and its inputs" if data.is_table else "the arrays x and y"
             raise InputError(f"--model needs {needed}; there are {data.listed}")
-        x, y = (checked(name, arrays[name]) for name in ("x", "y"))
+        x = checked("x", arrays["x"])
+        y = checked("y", arrays["y"])
         network = Network(sizes, source.activation or "tanh", x, y, source.criterion or "squared")
     network.notes = (f"the inputs are {', '.join(inputs)}",) if len(inputs) > 1 else ()
     network.notes += data.notes
@@ -112,33 +123,51 @@ def _load_network(source: LossSource, model: str, notify: Notify) -> Network:
 def hold_out(
     loss: Loss, source: LossSource, held_out: str, seed: int, notify: Notify
 ) -> tuple[Loss, Loss]:
-    """The losses on the rows to train on, and on the others: a file's, or a random share."""
+    """The loss on the rows to train on, and the loss on those held out.
+
+    `held_out` is the share of the rows to pick at random, or the address of other data.
+    """
     if not loss.rows:
         raise InputError("--held-out needs --data")
-    try:
-        share = float(held_out)
-    except ValueError:
-        other = load_loss(replace(source, data=held_out), notify)
-        if other.variables != loss.variables:
-            raise InputError("it lacks some of the data's arrays", where=held_out) from None
-        ours, theirs = _notes_on_columns(loss), _notes_on_columns(other)
-        if ours and theirs and ours != theirs:
-            raise InputError("its columns are not the data's, in order", where=held_out) from None
-        return loss, other
-    if not (0 < share < 1 and 0 < round(share * loss.rows) < loss.rows):
+    share = _as_number(held_out)
+    if share is None:
+        return loss, _on_other_data(loss, source, held_out, notify)
+    held_count = round(share * loss.rows) if 0 < share < 1 else 0
+    if not 0 < held_count < loss.rows:
         cause = f"--held-out {held_out} is no share that leaves some of the {loss.rows:,} rows"
         raise InputError(f"{cause} on each side")
     order = np.random.default_rng(seed).permutation(loss.rows)
-    is_held = order < round(share * loss.rows)
+    is_held = order < held_count
     return loss.on_rows(np.flatnonzero(~is_held)), loss.on_rows(np.flatnonzero(is_held))
 
 
+def _as_number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def _on_other_data(loss: Loss, source: LossSource, address: str, notify: Notify) -> Loss:
+    other = load_loss(replace(source, data=address), notify)
+    if other.variables != loss.variables:  # An array that it lacks has become a variable.
+        raise InputError("it lacks some of the data's arrays", where=address)
+    columns = _notes_on_columns(loss)
+    other_columns = _notes_on_columns(other)
+    if columns and other_columns and columns != other_columns:
+        raise InputError("its columns are not the data's, in order", where=address)
+    return other
+
+
 def _notes_on_columns(loss: Loss) -> list[str]:
+    """The notes that say which columns are the inputs, in their order."""
     return [note for note in loss.notes if not note.startswith(_LEFT_OUT)]
 
 
-def _read_named(address: str, wanted: Callable[[str], bool] | None, notify: Notify) -> _Data:
-    """Without `wanted`, what a model needs: x and y, or every column."""
+def _read_named(
+    address: str, notify: Notify, is_wanted: Callable[[str], bool] | None = None
+) -> _Data:
+    """Without `is_wanted`, it reads what a model needs: x and y, or every column of a table."""
     from precond_cli.formats.inputs import open_arrays  # A plain formula needs no file formats.
 
     data = _Data()
@@ -151,15 +180,17 @@ def _read_named(address: str, wanted: Callable[[str], bool] | None, notify: Noti
                 hint = "give a table a header, or write np.savez('xy.npz', x=x, y=y)"
                 raise InputError("the data need names", hint=hint)
             data.is_table = array.read_text is not None
-            name = array.name if data.is_table else array.name.rpartition("/")[2]
+            name = array.name if data.is_table else posixpath.basename(array.name)
             if name in data.arrays:
                 if data.is_table:
                     raise InputError(f"several columns are called {name}")
-                hint = f"choose a group, as in {array.label.rpartition('/')[0]}"
+                group, _, _ = array.label.rpartition("/")
+                hint = f"choose a group, as in {group}"
                 raise InputError(f"several arrays are called {name}", hint=hint)
             data.shapes[name] = array.shape
-            is_wanted = wanted(name) if wanted else data.is_table or name in ("x", "y")
-            if is_wanted:
+            is_for_model = data.is_table or name in ("x", "y")
+            is_needed = is_for_model if is_wanted is None else is_wanted(name)
+            if is_needed:
                 data.arrays[name] = array.read()
             if array.left_out:
                 data.notes = (_LEFT_OUT + array.left_out,)

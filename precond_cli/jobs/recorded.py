@@ -16,6 +16,7 @@ def sides_of_dump(text: str) -> tuple[str, str]:
         hint = "give GRADIENTS too, or save the dump to a file"
         raise InputError("a pipe cannot be read twice, as inputs and as gradients", hint=hint)
     whole_file = str(address._replace(pattern=None))
+    # Notices are dropped here, since the job opens the file again.
     with open_arrays(whole_file, notify=lambda notice: None) as arrays:
         is_recorded = RECORDED_BY in next(arrays).settings
     if not is_recorded:

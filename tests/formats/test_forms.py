@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from precond_cli.formats.inputs import open_array, open_arrays, spooled
-from precond_cli.formats.storage import arrays
+from precond_cli.formats.storage import grains
 from tests.formats.forms import FORMS, STACK_FORMS, clean, npy, piped, read_one
 
 
@@ -53,8 +53,8 @@ def test_any_block_of_a_stack_reads_from_any_thread(form):
 def test_blocks_are_right_for_any_shape_of_array_chunk_and_tile(monkeypatch, data):
     shape = data.draw(st.lists(st.integers(1, 9), min_size=2, max_size=4))
     chunks = tuple(data.draw(st.integers(1, length)) for length in shape)
-    monkeypatch.setattr(arrays, "_TILE_BYTES", data.draw(st.sampled_from([4, 40, 400])))
-    monkeypatch.setattr(arrays, "_SHORTEST_RUN", data.draw(st.sampled_from([1, 3, 20])))
+    monkeypatch.setattr(grains, "_TILE_BYTES", data.draw(st.sampled_from([4, 40, 400])))
+    monkeypatch.setattr(grains, "_SHORTEST_RUN", data.draw(st.sampled_from([1, 3, 20])))
     R = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     form = data.draw(st.sampled_from(["npy-fortran", "hdf5", "matlab"]))
     options = {"hdf5": {"chunks": chunks}, "matlab": {"chunks": chunks[::-1]}}.get(form, {})
@@ -94,7 +94,7 @@ def test_the_stored_type_is_described(form, stored_type, dtype, rounding):
     "form", ["npy", "npy-fortran", "npy-float16", "npz", "npz-compressed", "hdf5-lzf", "matlab"]
 )
 def test_panels_of_a_large_matrix_take_little_memory(form, monkeypatch):
-    monkeypatch.setattr(arrays, "_TILE_BYTES", 1 << 20)
+    monkeypatch.setattr(grains, "_TILE_BYTES", 1 << 20)
     R = np.tile(clean(100, 100), (20, 20))
     FORMS[form]("dump", R)
     with open_array("dump", notify=pytest.fail) as array:

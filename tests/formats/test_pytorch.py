@@ -14,8 +14,9 @@ from numpy.testing import assert_array_equal
 
 from precond_cli.errors import InputError
 from precond_cli.formats.pytorch.unpickle import structure
-from precond_cli.formats.storage.arrays import StridedArray, element_of
-from precond_cli.formats.storage.files import Memory
+from precond_cli.formats.storage.arrays import element_of
+from precond_cli.formats.storage.grains import StridedArray
+from precond_cli.formats.storage.scratch import Memory
 from tests.formats.forms import DATA, piped, read_all, read_one
 
 FILES = DATA / "pytorch"

@@ -9,7 +9,14 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TextIO
 
 from precond_cli.display.terminal import console_of
-from precond_cli.errors import GpuError, InputError, Notice, PrecondError, error_context, spelled
+from precond_cli.errors import (
+    GpuError,
+    InputError,
+    Notice,
+    PrecondError,
+    error_context,
+    spell_parameters,
+)
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -52,7 +59,7 @@ def flag(parameter: str) -> str:
 
 
 def in_flags(text: str) -> str:
-    return spelled(text, flag)
+    return spell_parameters(text, flag)
 
 
 def error(problem: PrecondError) -> None:

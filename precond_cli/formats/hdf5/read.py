@@ -21,14 +21,13 @@ from precond_cli.formats.result_file import SIGNATURE_KEY, name_bytes, name_text
 from precond_cli.formats.storage.arrays import (
     BFLOAT16,
     Element,
-    GrainedArray,
     MemoryArray,
     TypedArray,
     UnreadableArray,
     element_of,
-    laid_out,
 )
 from precond_cli.formats.storage.boxes import Box, Shape, extents
+from precond_cli.formats.storage.grains import GrainedArray, laid_out
 from precond_cli.formats.storage.source import FileSource
 
 _MATLAB_INTERNALS = ("/#refs#", "/#subsystem#")

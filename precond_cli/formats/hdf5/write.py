@@ -15,9 +15,10 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5fd, h5p, h5s, h5t
 from numpy.typing import NDArray
 
-from precond_cli.formats.base import ArraySink, Scalar, Writer
+from precond_cli.formats.base import ArraySink, FormatWriter, Scalar
 from precond_cli.formats.result_file import STAMP, Names, name_bytes
-from precond_cli.formats.storage.files import PIECE, File, LibraryFile
+from precond_cli.formats.storage.files import PIECE, File
+from precond_cli.formats.storage.library_file import LibraryFile
 from precond_cli.formats.storage.records import Records, RecordSink
 
 _PAGE = 4096
@@ -51,7 +52,7 @@ def _scalar(value: Scalar) -> NDArray[Any]:
     return np.array(text, h5py.string_dtype("utf-8", len(text) or 1))
 
 
-class Hdf5Writer(Writer):
+class Hdf5Writer(FormatWriter):
     is_container = True
 
     def __init__(self, path: str, file: File, scratch_folder: str | None) -> None:

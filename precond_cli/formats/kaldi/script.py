@@ -20,6 +20,7 @@ from precond_cli.formats.storage.source import FileSource, Source, open_source
 from precond_cli.formats.storage.text import Text, remaining_text
 
 _SPACE = re.compile(r"\s+", re.ASCII)  # To Kaldi, Unicode's other spaces are parts of a key.
+# FILE, and perhaps :OFFSET, and perhaps [RANGES]. It matches any line.
 _PLACE = re.compile(r"(.+?)(?::([0-9]{1,18}))?(?:\[([^\[\]]*)\])?")
 _RANGE = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
 _ROWS_PAST_THE_END = 3  # Kaldi lets a segment overshoot by this much.
@@ -27,6 +28,7 @@ _ROWS_PAST_THE_END = 3  # Kaldi lets a segment overshoot by this much.
 
 def contents(source: Source, cleanup: ExitStack) -> Contents:
     text = remaining_text(source)
+    # Lines that follow one another mostly point into the same archive.
     open_file = lru_cache(maxsize=1)(partial(_open, script=source))
     return Contents(
         (Entry(key, partial(_load, place, open_file)) for key, place in _lines(text)),
@@ -37,6 +39,7 @@ def contents(source: Source, cleanup: ExitStack) -> Contents:
 
 
 def _lines(text: Text) -> Iterator[tuple[str, str]]:
+    """Each line's key, and the place that it points to. Empty lines are skipped."""
     for number, line in enumerate(text.lines(errors="surrogateescape"), 1):
         match _SPACE.split(line.strip(string.whitespace), maxsplit=1):
             case [key, place]:
@@ -74,7 +77,7 @@ def _load(place: str, open_file: Callable[[str], FileSource]) -> StoredArray:
 
 
 def _part_of(whole: StoredArray, ranges: str) -> StoredArray:
-    """Kaldi's ranges include their ends."""
+    """For ranges such as "0:9", or "0:9,2:4" with columns. In Kaldi they include their ends."""
     if whole.may_be_one_row:
         whole.shape = (1, *whole.shape)
     fault = InputError(f"[{ranges}] is no range of a matrix of shape {whole.shape}")
@@ -91,7 +94,7 @@ def _part_of(whole: StoredArray, ranges: str) -> StoredArray:
         first, last = int(found[1]), int(found[2])
         length = whole.shape[axis]
         overshoot = _ROWS_PAST_THE_END if axis == 0 else 0
-        if first >= length or not first <= last < length + overshoot:
+        if first > last or first >= length or last >= length + overshoot:
             raise fault
         sides[axis] = sides[axis][first : last + 1]
     return _Part(whole, sides)
@@ -108,5 +111,6 @@ class _Part(TypedArray):
 
     def fill(self, out: NDArray[Any], rows: range, columns: range) -> None:
         assert isinstance(self._whole, TypedArray)
-        top, left = self._top + rows.start, self._left + columns.start
+        top = self._top + rows.start
+        left = self._left + columns.start
         self._whole.fill(out, range(top, top + len(rows)), range(left, left + len(columns)))

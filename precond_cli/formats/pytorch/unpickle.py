@@ -27,11 +27,16 @@ class Name(NamedTuple):
     dotted: str
 
 
-DICT, STORAGE = "builtins.dict", "persistent id"
+# Two values of `Call.function`. PyTorch pickles each storage as a persistent id.
+DICT = "builtins.dict"
+STORAGE = "persistent id"
 
 
 def structure(data: bytes) -> Any:
-    """Scalars, lists, tuples, `Name`s and `Call`s. No key is hashed, so none can cost time."""
+    """The pickled object, as scalars, lists, tuples, `Name`s and `Call`s.
+
+    Dicts and sets become lists, since hashing a deeply nested key could take very long.
+    """
     machine = _Machine()
     try:
         for operation, argument, _ in pickletools.genops(data):
@@ -43,33 +48,49 @@ def structure(data: bytes) -> Any:
 
 
 class _Machine:
+    """Pickle's stack machine. `pickletools` documents its operations."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
-        self._marked: list[list[Any]] = []
+        self._marked: list[list[Any]] = []  # MARK puts the stack aside here, and begins another.
         self._memo: dict[int, Any] = {}
 
     def _to_mark(self) -> list[Any]:
-        items, self.stack = self.stack, self._marked.pop()
+        """Take all that was pushed since the last MARK."""
+        items = self.stack
+        self.stack = self._marked.pop()
         return items
 
     def _take(self, count: int) -> list[Any]:
-        return [self.stack.pop() for _ in range(count)][::-1]
+        """Take the top items, in the order in which they were pushed."""
+        items = [self.stack.pop() for _ in range(count)]
+        items.reverse()
+        return items
 
     def _push(self, value: Any) -> None:
         self.stack.append(value)
 
     def _extend(self, items: list[Any]) -> None:
         target = self.stack[-1]
-        (target.items if isinstance(target, Call) else target).extend(items)
+        if isinstance(target, Call):
+            target.items.extend(items)
+        else:
+            target.extend(items)
+
+    def _push_call(self, function: Any, arguments: Any) -> None:
+        name = function.dotted if isinstance(function, Name) else "object"
+        self._push(Call(name, arguments if type(arguments) is tuple else ()))
 
     def step(self, operation: str, argument: Any) -> None:
-        if operation in _LITERALS:
-            return self._push(argument)
-        if operation in _CONSTANTS:
-            return self._push(_CONSTANTS[operation])
         match operation:
-            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
-                self._memo[len(self._memo) if argument is None else argument] = self.stack[-1]
+            case _ if operation in _LITERALS:
+                self._push(argument)
+            case _ if operation in _CONSTANTS:
+                self._push(_CONSTANTS[operation])
+            case "BINPUT" | "LONG_BINPUT" | "PUT":
+                self._memo[argument] = self.stack[-1]
+            case "MEMOIZE":
+                self._memo[len(self._memo)] = self.stack[-1]
             case "BINGET" | "LONG_BINGET" | "GET":
                 self._push(self._memo[argument])
             case "MARK":
@@ -78,27 +99,34 @@ class _Machine:
             case "TUPLE":
                 self._push(tuple(self._to_mark()))
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                self._push(tuple(self._take(int(operation[-1]))))
-            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                function, arguments, *_ = self._take(3 if operation == "NEWOBJ_EX" else 2)
-                name = function.dotted if isinstance(function, Name) else "object"
-                self._push(Call(name, arguments if type(arguments) is tuple else ()))
+                count = int(operation.removeprefix("TUPLE"))
+                self._push(tuple(self._take(count)))
+            case "REDUCE" | "NEWOBJ":
+                function, arguments = self._take(2)
+                self._push_call(function, arguments)
+            case "NEWOBJ_EX":
+                function, arguments, _keywords = self._take(3)
+                self._push_call(function, arguments)
             case "BINPERSID":
                 self._push(Call(STORAGE, tuple(self.stack.pop())))
             case "GLOBAL":
                 self._push(Name(argument.replace(" ", ".")))
             case "STACK_GLOBAL":
                 self._push(Name(".".join(self._take(2))))
-            case "EMPTY_DICT" | "DICT":
-                self._push(Call(DICT, items=self._to_mark() if operation == "DICT" else []))
+            case "EMPTY_DICT":
+                self._push(Call(DICT))
+            case "DICT":
+                self._push(Call(DICT, items=self._to_mark()))
             case "EMPTY_LIST" | "EMPTY_SET":
                 self._push([])
             case "LIST" | "FROZENSET":
                 self._push(self._to_mark())
             case "SETITEMS" | "APPENDS" | "ADDITEMS":
                 self._extend(self._to_mark())
-            case "SETITEM" | "APPEND":
-                self._extend(self._take(2 if operation == "SETITEM" else 1))
+            case "SETITEM":
+                self._extend(self._take(2))
+            case "APPEND":
+                self._extend(self._take(1))
             case "BUILD" | "POP":
                 self.stack.pop()
             case "POP_MARK":
@@ -107,4 +135,3 @@ class _Machine:
                 pass
             case _:
                 raise ValueError(operation)
-        return None

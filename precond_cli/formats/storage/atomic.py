@@ -29,7 +29,8 @@ _LONGEST_STEM = 200  # Bytes, of the 255 that a file's name may have.
 _DRAFT_NAME = re.compile(r"[0-9a-f]{16}")
 _ATTEMPTS = 100
 
-_unfinished: set[str] = set()  # It takes no lock, since a signal handler can interrupt its holder.
+# This process's drafts. No lock guards the set, since a signal handler could interrupt its holder.
+_unfinished: set[str] = set()
 
 
 class Draft:
@@ -37,8 +38,8 @@ class Draft:
 
     def __init__(self, disk: DurableFile, name: str, target: str) -> None:
         self.disk = disk
-        self.name = name
-        self.target = target
+        self.name = name  # The draft's own path. `disk.name` is the output as the user named it.
+        self.target = target  # The path that it will be renamed to.
         self.folder = os.path.dirname(target) or "."
         self._file: io.BufferedRandom | None = None
 
@@ -72,7 +73,7 @@ class _NamedFile(io.FileIO):
 
 
 class Drafts:
-    """A job's outputs. If its block ends cleanly they are all completed, and only then renamed.
+    """A job's outputs. If the `with` ends cleanly they are all synced, and only then renamed.
 
     With `may_be_retry`, an output that already holds the very same bytes is no obstacle. As
     `part_of` a larger set, they are handed over to it, and appear when it does.
@@ -81,7 +82,8 @@ class Drafts:
     def __init__(
         self, *, force: bool, may_be_retry: bool = False, part_of: "Drafts | None" = None
     ) -> None:
-        self._force, self._may_be_retry = force, may_be_retry
+        self._force = force
+        self._may_be_retry = may_be_retry
         self._part_of = part_of
         self._drafts: list[Draft] = []
         self.cleanup = ExitStack()
@@ -104,7 +106,9 @@ class Drafts:
             self.cleanup.callback(_remove, name)
             draft = Draft(DurableFile(_create(name), path), name, target)
             self.cleanup.callback(draft.close)  # Before removal, or NFS would keep a hidden copy.
-            _hold(draft.disk.raw.fileno(), old)
+            _lock(draft.disk.raw.fileno())
+            if old:
+                _copy_permissions(old, draft.disk.raw.fileno())
         self._drafts.append(draft)
         return draft
 
@@ -112,25 +116,35 @@ class Drafts:
         with self.cleanup:
             if failure:
                 return
-            if whole := self._part_of:
-                whole._drafts += self._drafts
-                whole.before_renaming += self.before_renaming
-                whole.after_renaming += self.after_renaming
-                whole.cleanup.enter_context(self.cleanup.pop_all())
-                return
-            for draft in self._drafts:
-                with error_context(draft.disk.name):
-                    draft.close_file()
-                    draft.disk.sync()
-            for step in self.before_renaming:
-                step()
-            needed = filter(self._is_needed, self._drafts)
-            renames = [Rename(draft.name, draft.target, draft.disk.name) for draft in needed]
-            rename_all(renames, force=self._force)
-            for step in self.after_renaming:
-                step()
+            if self._part_of:
+                self._hand_over_to(self._part_of)
+            else:
+                self._publish()
+
+    def _hand_over_to(self, whole: "Drafts") -> None:
+        whole._drafts += self._drafts
+        whole.before_renaming += self.before_renaming
+        whole.after_renaming += self.after_renaming
+        whole.cleanup.enter_context(self.cleanup.pop_all())
+
+    def _publish(self) -> None:
+        for draft in self._drafts:
+            with error_context(draft.disk.name):
+                draft.close_file()
+                draft.disk.sync()
+        for step in self.before_renaming:
+            step()
+        renames = [
+            Rename(draft=draft.name, target=draft.target, label=draft.disk.name)
+            for draft in self._drafts
+            if self._is_needed(draft)
+        ]
+        rename_all(renames, force=self._force)
+        for step in self.after_renaming:
+            step()
 
     def _is_needed(self, draft: Draft) -> bool:
+        """False if an earlier attempt has published the same bytes. Other bytes are an error."""
         if self._force or not os.path.lexists(draft.target):
             return True
         import filecmp
@@ -143,7 +157,8 @@ class Drafts:
 
 def _draft_folder(target: str) -> str:
     folder, name = os.path.split(target)
-    if len(encoded := os.fsencode(name)) > _LONGEST_STEM:
+    encoded = os.fsencode(name)
+    if len(encoded) > _LONGEST_STEM:
         import hashlib
 
         name = hashlib.sha256(encoded).hexdigest()
@@ -164,15 +179,17 @@ def _create(name: str) -> int:
         raise InputError(f"cannot create a temporary file in {folder}")
 
 
-def _hold(descriptor: int, old: os.stat_result | None) -> None:
-    """Lock the draft and give it the old file's permissions, where the file system has them."""
-    with suppress(OSError):
+def _lock(descriptor: int) -> None:
+    with suppress(OSError):  # Not every file system has locks.
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    if old:
-        with suppress(OSError):
-            os.fchown(descriptor, -1, old.st_gid)
-        with suppress(OSError):
-            os.fchmod(descriptor, old.st_mode & 0o777)
+
+
+def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
+    """Give the draft the old output's group and mode, as far as that is allowed."""
+    with suppress(OSError):
+        os.fchown(descriptor, uid=-1, gid=old.st_gid)
+    with suppress(OSError):
+        os.fchmod(descriptor, old.st_mode & 0o777)
 
 
 def _remove(name: str) -> None:

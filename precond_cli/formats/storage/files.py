@@ -17,19 +17,20 @@ Bytes = bytes | bytearray | memoryview
 PIECE = 1 << 20  # Copies go in pieces that stay in the processor's cache.
 _LARGEST_CALL = 1 << 30  # macOS refuses to move 2 GiB at once.
 _WRITE_BACK_EVERY = 32 << 20
-_SPOOLED_IN_MEMORY = 4 << 20
 
 
 class Readable(Protocol):
     seekable: bool
 
-    def read_at(self, buffer: memoryview, offset: int) -> None: ...
+    def read_at(self, buffer: memoryview, offset: int) -> None:
+        """Fill the whole buffer. Unless it is `seekable`, offsets must not go back."""
 
 
 class Writable(Protocol):
     seekable: bool
 
-    def write_at(self, data: Bytes, offset: int) -> None: ...
+    def write_at(self, data: Bytes, offset: int) -> None:
+        """Write all the data. Unless it is `seekable`, each write begins where the last ended."""
 
 
 def bytes_of(array: NDArray[Any]) -> memoryview:
@@ -38,7 +39,8 @@ def bytes_of(array: NDArray[Any]) -> memoryview:
 
 
 def read_bytes(data: Readable, offset: int, count: int) -> bytearray:
-    data.read_at(memoryview(found := bytearray(count)), offset)
+    found = bytearray(count)
+    data.read_at(memoryview(found), offset)
     return found
 
 
@@ -52,7 +54,7 @@ class File:
     seekable = True
 
     def __init__(self, descriptor: int, name: str) -> None:
-        # Once closed this object refuses, where a bare number could come to mean another file.
+        # Once closed, a FileIO raises errors. A bare descriptor could come to mean another file.
         self.raw = io.FileIO(descriptor, "r+")
         self.name = name
 
@@ -65,14 +67,16 @@ class File:
             count = os.preadv(self.raw.fileno(), [buffer[:_LARGEST_CALL]], offset)
             if not count:
                 raise cut_short()
-            buffer, offset = buffer[count:], offset + count
+            buffer = buffer[count:]
+            offset += count
 
     def write_at(self, data: Bytes, offset: int) -> None:
         rest = memoryview(data)
         with error_context(self.name):
             while rest:
                 count = os.pwrite(self.raw.fileno(), rest[:_LARGEST_CALL], offset)
-                rest, offset = rest[count:], offset + count
+                rest = rest[count:]
+                offset += count
 
     def close(self) -> None:
         self.raw.close()
@@ -91,7 +95,8 @@ class LinkedFile:
         self._path = path
 
     def read_at(self, buffer: memoryview, offset: int) -> None:
-        File(os.open(self._path, os.O_RDONLY), self._path).read_at(buffer, offset)
+        file = File(os.open(self._path, os.O_RDONLY), self._path)  # It closes when it is dropped.
+        file.read_at(buffer, offset)
 
 
 class DurableFile(File):
@@ -104,14 +109,19 @@ class DurableFile(File):
         self._failure: OSError | None = None
 
     def write_at(self, data: Bytes, offset: int) -> None:
-        rest = memoryview(data)
-        for start in range(0, len(rest), _WRITE_BACK_EVERY):
-            piece = rest[start : start + _WRITE_BACK_EVERY]
+        view = memoryview(data)
+        for start in range(0, len(view), _WRITE_BACK_EVERY):
+            piece = view[start : start + _WRITE_BACK_EVERY]
             super().write_at(piece, offset + start)
             self._unsynced += len(piece)
-            if self._unsynced >= _WRITE_BACK_EVERY and self._syncing.acquire(blocking=False):
-                self._unsynced = 0
-                threading.Thread(target=self._write_back, daemon=True).start()
+            if self._unsynced >= _WRITE_BACK_EVERY:
+                self._start_write_back()
+
+    def _start_write_back(self) -> None:
+        """Do nothing if one is under way. The new thread releases the lock."""
+        if self._syncing.acquire(blocking=False):
+            self._unsynced = 0
+            threading.Thread(target=self._write_back, daemon=True).start()
 
     def _write_back(self) -> None:
         try:
@@ -128,57 +138,6 @@ class DurableFile(File):
             if self._failure:
                 raise self._failure
             os.fsync(self.raw.fileno())
-
-
-class Memory:
-    """Scratch space that is too small to be worth a temporary file."""
-
-    seekable = True
-
-    def __init__(self, size: int) -> None:
-        self._bytes = memoryview(bytearray(size))
-
-    def read_at(self, buffer: memoryview, offset: int) -> None:
-        buffer[:] = self._bytes[offset : offset + len(buffer)]
-
-    def write_at(self, data: Bytes, offset: int) -> None:
-        self._bytes[offset : offset + len(data)] = data
-
-    def close(self) -> None:
-        pass
-
-
-class Spool:
-    """Scratch space that grows: in memory while it is small, and then in a temporary file."""
-
-    seekable = True
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._store: bytearray | File = bytearray()
-
-    def append(self, data: Bytes) -> None:
-        """From one thread. Others may read meanwhile."""
-        if isinstance(self._store, bytearray) and self.size + len(data) > _SPOOLED_IN_MEMORY:
-            file = scratch_file()
-            file.write_at(self._store, 0)
-            self._store = file
-        if isinstance(self._store, bytearray):
-            self._store += data
-        else:
-            self._store.write_at(data, self.size)
-        self.size += len(data)
-
-    def read_at(self, buffer: memoryview, offset: int) -> None:
-        store = self._store
-        if isinstance(store, bytearray):
-            buffer[:] = store[offset : offset + len(buffer)]
-        else:
-            store.read_at(buffer, offset)
-
-    def close(self) -> None:
-        if isinstance(self._store, File):
-            self._store.close()
 
 
 class Stream:
@@ -202,7 +161,8 @@ class Stream:
                 count = self.raw.write(rest[:_LARGEST_CALL])
                 if count is None:  # Some parents hand down non-blocking pipes.
                     select.select([], [self.raw], [])
-                rest = rest[count:]
+                else:
+                    rest = rest[count:]
 
 
 def widen_pipe(descriptor: int) -> None:
@@ -211,98 +171,11 @@ def widen_pipe(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIECE)
 
 
-def scratch_file(folder: str | None = None) -> File:
-    """A file without a name, which vanishes with the object or the process."""
-    import tempfile
-
-    with error_context(folder or "the temporary folder"):
-        folder = folder or tempfile.gettempdir()
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            return File(os.dup(file.fileno()), f"a temporary file in {folder}")
-
-
-def scratch(size: int, folder: str | None = None) -> File | Memory:
-    return Memory(size) if size <= PIECE else scratch_file(folder)
-
-
-def copy(source: Readable, start: int, size: int, target: Writable, offset: int = 0) -> None:
+def copy(
+    source: Readable, target: Writable, *, size: int, source_offset: int = 0, target_offset: int = 0
+) -> None:
     buffer = memoryview(bytearray(min(size, PIECE)))
     for done in range(0, size, PIECE):
         piece = buffer[: size - done]
-        source.read_at(piece, start + done)
-        target.write_at(piece, offset + done)
-
-
-_HEAD = 1 << 17
-
-
-class LibraryFile:
-    """The file object for HDF5 and zipfile. It hides failed writes from them, and joins tiny ones.
-
-    After a failed write these libraries cannot be closed: they try again, complain as they are
-    collected, and HDF5 may crash at exit. So the first failure is kept for `check`, and later
-    writes vanish. The head of the file, which is all of a small one, stays in memory to the end.
-    """
-
-    seekable = True
-
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._head = memoryview(bytearray(_HEAD))
-        self._position = self._size = 0
-        self._failure: Exception | None = None
-
-    def write_at(self, data: Bytes, offset: int) -> None:
-        """Write values, past the library and from any thread. This does fail."""
-        near = max(0, min(len(data), _HEAD - offset))
-        self._head[offset : offset + near] = data[:near]
-        if near < len(data):
-            self._file.write_at(memoryview(data)[near:], offset + near)
-
-    def check(self) -> None:
-        if self._failure:
-            raise self._failure
-
-    def complete(self) -> None:
-        self.check()
-        self._file.write_at(self._head[: self._size], 0)
-        if self._size > _HEAD:
-            self._file.raw.truncate(self._size)
-
-    def abandon(self) -> None:
-        self._failure = self._failure or RuntimeError(f"{self._file.name} was abandoned")
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        start, view = self._position, memoryview(buffer).cast("B")
-        near = self._head[start : start + len(view)]
-        view[: len(near)] = near
-        rest = view[len(near) :]
-        filled = len(near) + os.preadv(self._file.raw.fileno(), [rest], start + len(near))
-        view[filled:] = bytes(len(view) - filled)  # Allocated, and not written yet.
-        self._position += len(view)
-        return len(view)
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B")
-        if not self._failure:
-            try:
-                self.write_at(view, self._position)
-            except Exception as error:
-                self._failure = error
-        self._position += len(view)
-        self._size = max(self._size, self._position)
-        return len(view)
-
-    def flush(self) -> None:
-        pass
-
-    def truncate(self, size: int | None = None) -> int:
-        self._size = self._position if size is None else size
-        return self._size
+        source.read_at(piece, source_offset + done)
+        target.write_at(piece, target_offset + done)

@@ -1,8 +1,9 @@
 """Giving finished drafts their names, so that new outputs never stand beside old ones.
 
 No system renames two files at once. So a signal waits for the last rename, and a failure undoes
-the earlier ones. SIGKILL can do neither, and for its sake the old outputs but the first are moved
-aside beforehand: whenever it strikes, the files that are there all come from one run.
+the earlier ones. SIGKILL allows neither. Because of it, every old output except the first is moved
+aside before the first is replaced. Whenever the job is killed, the files that are there then all
+come from one run.
 """
 
 import errno
@@ -41,19 +42,19 @@ def rename_all(renames: Sequence[Rename], *, force: bool) -> None:
             if force and os.path.lexists(rename.target):
                 old = fresh_name(os.path.dirname(rename.draft))
                 with error_context(rename.label):
-                    _keep(rename.target, old, in_place=rename is renames[0])
+                    _back_up(rename.target, old, leave_in_place=rename is renames[0])
                 undo.callback(_put_back, old, rename.target)
                 cleanup.callback(_unlink, old)
         for rename in renames:
             _rename(rename, force=force)
             undo.callback(_unlink, rename.target)
-        undo.pop_all()
+        undo.pop_all()  # All went well, so nothing is undone.
 
 
-def _keep(target: str, old: str, *, in_place: bool) -> None:
+def _back_up(target: str, old: str, *, leave_in_place: bool) -> None:
     if os.path.isdir(target):
         raise InputError("the output is a directory")
-    if in_place:
+    if leave_in_place:
         with suppress(OSError):  # Without hard links, it is moved like the others.
             os.link(target, old)
             return

@@ -10,20 +10,14 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from precond_cli.errors import InputError, ResourceError, parameter
-from precond_cli.formats.storage.files import (
-    PIECE,
-    File,
-    Readable,
-    Spool,
-    cut_short,
-    scratch_file,
-    widen_pipe,
-)
+from precond_cli.formats.storage.files import PIECE, File, Readable, cut_short, widen_pipe
+from precond_cli.formats.storage.scratch import Spool, scratch_file
 
 _READ_AHEAD = 4096
 _READ_AHEAD_IN_TEXT = 1 << 16
 _NOT_SPACE = re.compile(rb"\S")
 _FULL_SPOOL = 64 << 20
+_LARGEST_PIPE_READ = 64 << 20
 
 
 class MemoryLimit(NamedTuple):
@@ -40,12 +34,15 @@ class MemoryLimit(NamedTuple):
 
 
 class _Spools:
-    """Arrays share a spool, since there may be thousands. A full one goes with its last array."""
+    """Arrays share a spool, since there may be thousands, and each spool may be an open file.
+
+    When it is full, another is begun. The full one is freed with the last array that uses it.
+    """
 
     def __init__(self) -> None:
         self._latest = Spool()
 
-    def __call__(self) -> Spool:
+    def current(self) -> Spool:
         if self._latest.size >= _FULL_SPOOL:
             self._latest = Spool()
         return self._latest
@@ -60,11 +57,17 @@ class Source:
         self.path = path
         self.position = 0
         self.memory = MemoryLimit()
-        self.spool = _Spools()  # Gives the place for what is decoded from this input.
+        self._spools = _Spools()
         self._ahead = bytearray()  # The bytes from the cursor on that have been read already.
 
+    def spool(self) -> Spool:
+        """The place for what is copied or decoded from this input."""
+        return self._spools.current()
+
     def share_memory_with(self, other: "Source") -> None:
-        self.memory, self.spool = other.memory, other.spool
+        """Use the other's limit and spools, since both are parts of one input."""
+        self.memory = other.memory
+        self._spools = other._spools
 
     def _fetch(self, count: int) -> bytes:
         """Up to `count` bytes that follow those read ahead; none at the end."""
@@ -85,7 +88,10 @@ class Source:
         raise NotImplementedError
 
     def _read_ahead(self, count: int = 0) -> bool:
-        more = self._fetch(min(max(count, _READ_AHEAD, len(self._ahead)), PIECE))
+        """Fetch some more bytes, `count` if possible. False at the end of the input."""
+        # Doubling what is held keeps a long search to few reads.
+        wanted = max(count, _READ_AHEAD, len(self._ahead))
+        more = self._fetch(min(wanted, PIECE))
         self._ahead += more
         return bool(more)
 
@@ -95,8 +101,9 @@ class Source:
 
     def peek(self, count: int) -> bytes:
         """The next `count` bytes, or fewer at the end."""
-        while len(self._ahead) < count and self._read_ahead(count - len(self._ahead)):
-            pass
+        while len(self._ahead) < count:
+            if not self._read_ahead(count - len(self._ahead)):
+                break
         return bytes(self._ahead[:count])
 
     def read(self, count: int) -> bytes:
@@ -111,7 +118,7 @@ class Source:
         return self.read(len(self.peek(count)))
 
     def skip_space(self) -> bool:
-        """Whether anything follows."""
+        """Move the cursor past white space, and say whether anything follows."""
         while self.peek(1).isspace():
             other = _NOT_SPACE.search(self._ahead)
             self._drop(other.start() if other else len(self._ahead))
@@ -119,10 +126,13 @@ class Source:
 
     def match(self, pattern: re.Pattern[bytes], limit: int) -> re.Match[bytes] | None:
         """Match at the cursor, without waiting for a pipe to give more than it takes."""
-        while not (found := pattern.match(bytes(self._ahead[:limit]))):
-            if len(self._ahead) >= limit or not self._read_ahead():
+        while True:
+            if found := pattern.match(bytes(self._ahead[:limit])):
+                return found
+            if len(self._ahead) >= limit:
                 return None
-        return found
+            if not self._read_ahead():
+                return None
 
     def read_through(self, mark: bytes) -> bytes:
         """The next bytes, as far as the first `mark` at most. Empty at the end."""
@@ -137,8 +147,9 @@ class FileSource(Source):
 
     def __init__(self, path: str, file: File, *, reachable_by_path: bool) -> None:
         super().__init__(path)
-        self.data, self.size = file, file.size
-        self.reachable_by_path = reachable_by_path
+        self.data = file
+        self.size = file.size
+        self.reachable_by_path = reachable_by_path  # Whether a library could open `path` itself.
 
     def at(self, position: int) -> "FileSource":
         """Another cursor in the same file."""
@@ -155,7 +166,8 @@ class FileSource(Source):
         return self.read_range(offset, count) if offset < self.size else b""
 
     def require(self, count: int) -> None:
-        if count > (left := self.size - self.position):
+        left = self.size - self.position
+        if count > left:
             raise InputError(f"truncated: a header promises {count:,} bytes, and {left:,} follow")
 
     def advance_to(self, position: int) -> None:
@@ -170,6 +182,8 @@ class FileSource(Source):
 
 
 class StreamSource(Source):
+    """An input that can be read only once, in order. It is its own `data`."""
+
     seekable = False
 
     @property
@@ -177,12 +191,13 @@ class StreamSource(Source):
         return self
 
     def _receive(self, buffer: memoryview) -> int:
-        """Fill some of the buffer, and none only at the end."""
+        """Fill some of the buffer, and give the number of bytes. It is 0 only at the end."""
         raise NotImplementedError
 
     def _fetch(self, count: int) -> bytes:
         buffer = memoryview(bytearray(count))
-        return bytes(buffer[: self._receive(buffer)])
+        received = self._receive(buffer)
+        return bytes(buffer[:received])
 
     def advance_to(self, position: int) -> None:
         if position < self.position:
@@ -195,16 +210,20 @@ class StreamSource(Source):
         filled = min(len(buffer), len(self._ahead))
         buffer[:filled] = self.read(filled)
         while filled < len(buffer):
-            if not (count := self._receive(buffer[filled:])):
+            count = self._receive(buffer[filled:])
+            if count == 0:
                 raise cut_short()
             filled += count
             self.position += count
 
     def whole_file(self) -> FileSource:
         file = scratch_file()
-        while self._ahead or self._read_ahead(PIECE):
+        if not self._ahead:
+            self._read_ahead(PIECE)
+        while self._ahead:
             file.write_at(self._ahead, self.position)
             self._drop(len(self._ahead))
+            self._read_ahead(PIECE)
         copy = FileSource(self.path, file, reachable_by_path=False)
         copy.share_memory_with(self)
         return copy
@@ -217,9 +236,11 @@ class PipeSource(StreamSource):
         widen_pipe(descriptor)
 
     def _receive(self, buffer: memoryview) -> int:
-        while (count := self._pipe.readinto(buffer[: 64 * PIECE])) is None:
+        while True:
+            count = self._pipe.readinto(buffer[:_LARGEST_PIPE_READ])
+            if count is not None:
+                return count
             select.select([self._pipe], [], [])  # Some parents hand down non-blocking pipes.
-        return count
 
     def close(self) -> None:
         self._pipe.close()
@@ -250,9 +271,12 @@ def open_source(path: str) -> Source:
     if stat.S_ISDIR(mode):
         os.close(descriptor)
         raise InputError("is a directory", hint="name the files in it, such as DIR/*.npy")
-    if stat.S_ISREG(mode) and (path != "-" or os.lseek(descriptor, 0, os.SEEK_CUR) == 0):
-        named = path not in ("-", "/dev/stdin") and not path.startswith("/dev/fd/")
-        return FileSource(path, File(descriptor, path), reachable_by_path=named)
+    if stat.S_ISREG(mode):
+        # Standard input may be a file of which another program has read a part. The rest is a pipe.
+        is_partly_read = path == "-" and os.lseek(descriptor, 0, os.SEEK_CUR) > 0
+        if not is_partly_read:
+            is_descriptor = path in ("-", "/dev/stdin") or path.startswith("/dev/fd/")
+            return FileSource(path, File(descriptor, path), reachable_by_path=not is_descriptor)
     if os.isatty(descriptor):
         os.close(descriptor)
         raise InputError("is a terminal", hint="pipe an array in, or name a file")

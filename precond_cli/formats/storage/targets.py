@@ -17,7 +17,8 @@ def inherited_descriptor(path: str) -> int | None:
     if path == "-":
         return 1
     for _ in range(_MOST_LINKS):
-        if (absolute := os.path.abspath(path)) in _STANDARD:
+        absolute = os.path.abspath(path)
+        if absolute in _STANDARD:
             return _STANDARD[absolute]
         if found := _DESCRIPTOR.fullmatch(absolute):
             return int(found[1])
@@ -48,7 +49,7 @@ def is_stream(path: str) -> bool:
 
 
 def final_path(path: str) -> str:
-    """A link stays, and what it leads to is replaced."""
+    """The file to replace. If the path is a link, that is the file that the link leads to."""
     return os.path.realpath(path) if os.path.islink(path) else path
 
 
@@ -65,7 +66,7 @@ def refuse_terminal(descriptor: int) -> None:
 
 
 class InputFiles:
-    """The inputs by identity, so that no spelling or link hides one. Build it once per run."""
+    """The inputs by device and inode, so that no spelling or link hides one."""
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
         self._paths: dict[tuple[int, int], str] = {}
@@ -84,6 +85,7 @@ class InputFiles:
         return iter(self._paths.values())
 
     def refuse(self, status: os.stat_result) -> None:
+        """Refuse the output that has this status, if it is one of the inputs."""
         if path := self._paths.get((status.st_dev, status.st_ino)):
             what = "standard input" if path == "-" else f"the input {path}"
             raise InputError(f"the output would overwrite {what}", hint="choose another output")
@@ -94,25 +96,33 @@ def refuse_inputs(outputs: Iterable[str], inputs: Sequence[str]) -> None:
         return
     for path in outputs:
         with error_context(path):
-            if not is_stream(path) and (status := status_of(path)):
+            if is_stream(path):
+                continue
+            if status := status_of(path):
                 InputFiles(inputs).refuse(status)
 
 
 def check_target(path: str, *, force: bool, inputs: Iterable[str]) -> None:
-    """Refuse an output that cannot or must not be written. For many, pass one `InputFiles`."""
+    """Refuse an output that cannot or must not be written.
+
+    To check many outputs, pass the same `InputFiles` each time, which looks at the inputs once.
+    """
     with error_context(path):
         descriptor = inherited_descriptor(path)
         status = status_of(path) if descriptor is None else os.fstat(descriptor)
         if status:
-            (inputs if isinstance(inputs, InputFiles) else InputFiles(inputs)).refuse(status)
+            input_files = inputs if isinstance(inputs, InputFiles) else InputFiles(inputs)
+            input_files.refuse(status)
         if descriptor is not None:
             refuse_terminal(descriptor)
-        elif path.endswith("/") or (status and stat.S_ISDIR(status.st_mode)):
+            return
+        if path.endswith("/") or (status and stat.S_ISDIR(status.st_mode)):
             raise InputError("the output is a directory", hint="name a file, or use --out-dir")
-        elif status is None or stat.S_ISREG(status.st_mode):
-            if status and not force:
-                raise already_exists(path)
-            _check_folder(os.path.dirname(final_path(path)) or ".")
+        if status and not stat.S_ISREG(status.st_mode):
+            return  # A pipe or a device is written to, not replaced.
+        if status and not force:
+            raise already_exists(path)
+        _check_folder(os.path.dirname(final_path(path)) or ".")
 
 
 def _check_folder(folder: str) -> None:

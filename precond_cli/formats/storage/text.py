@@ -4,14 +4,14 @@ import codecs
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.errors import InputError
-from precond_cli.formats.storage.files import PIECE, Readable, Spool, read_bytes
+from precond_cli.formats.storage.files import PIECE, Readable, read_bytes
+from precond_cli.formats.storage.scratch import Spool
 from precond_cli.formats.storage.source import MemoryLimit, Source
 
 MOST_PIPED_BYTES = 256 << 20
@@ -21,6 +21,8 @@ _MEMORY_PER_CHARACTER = 40  # Of a line that has been split into cells of one di
 
 @dataclass(frozen=True)
 class Text:
+    """The UTF-8 text between two offsets."""
+
     data: Readable
     start: int
     stop: int
@@ -55,12 +57,14 @@ class Text:
 
 
 def strings_of(parts: Iterable[list[str]]) -> NDArray[Any]:
-    """As one array, in which a short string takes a quarter of the room of Python's."""
-    strings = np.dtypes.StringDType()
-    return np.concatenate([np.array(part, strings) for part in chain([[]], parts)])
+    """All the strings as one array, where a short one takes a quarter of the room of Python's."""
+    dtype = np.dtypes.StringDType()
+    arrays = [np.array(part, dtype) for part in parts]
+    return np.concatenate(arrays) if arrays else np.array([], dtype)
 
 
 def remaining_text(source: Source) -> Text:
+    """The text from the cursor to the end. A pipe's is copied, so that it can be read again."""
     if source.data.seekable:
         return Text(source.data, source.position, source.whole_file().size, source.memory)
     copy = Spool()
@@ -70,9 +74,15 @@ def remaining_text(source: Source) -> Text:
 
 
 def text_before(source: Source, mark: bytes) -> Text | None:
-    """The cursor moves past the mark, which is one byte. None if the input ends first."""
-    copy = None if source.data.seekable else source.spool()
-    start = source.position if copy is None else copy.size
+    """The text from the cursor to the mark, which is one byte. None if the input ends first.
+
+    The cursor moves past the mark. A pipe's text is copied, so that it can be read again.
+    """
+    copy = None
+    data, start = source.data, source.position
+    if not source.data.seekable:
+        copy = source.spool()
+        data, start = copy, copy.size
     length = 0
     while piece := source.read_through(mark):
         before = piece.removesuffix(mark)
@@ -80,7 +90,7 @@ def text_before(source: Source, mark: bytes) -> Text | None:
         if copy is not None:
             _append_within_limit(copy, before, start)
         if piece.endswith(mark):
-            return Text(copy or source.data, start, start + length, source.memory)
+            return Text(data, start, start + length, source.memory)
     return None
 
 

@@ -11,18 +11,13 @@ from typing import IO
 import numpy as np
 
 from precond_cli.errors import InputError, PrecondError
-from precond_cli.formats.storage.files import (
-    PIECE,
-    File,
-    Memory,
-    Readable,
-    bytes_of,
-    cut_short,
-    scratch,
-)
+from precond_cli.formats.storage.files import PIECE, File, Readable, bytes_of, cut_short
+from precond_cli.formats.storage.scratch import Memory, scratch
 from precond_cli.formats.storage.source import FileSource
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # It ends with the lengths of two fields that follow it.
+_LOCAL_SIGNATURE = b"PK\x03\x04"
+_END_SIGNATURE = b"PK\x05\x06"
 _END_RECORD_SIZE = 22
 _HAS_DESCRIPTOR = 0x08  # A flag: the member's checksum and sizes follow its data.
 _DESCRIPTOR_SIZES = (12, 16, 20, 24)
@@ -55,16 +50,17 @@ class Archive:
 
     def _require_every_byte_listed(self) -> None:
         """zipfile reads the list at the file's end, and passes over whatever is not on it."""
-        end, gaps = 0, [0]
+        end = 0  # Of the member before.
+        allowed_gaps = [0]
         for member in sorted(self._zip.infolist(), key=lambda member: member.header_offset):
-            if member.header_offset - end not in gaps:
+            if member.header_offset - end not in allowed_gaps:
                 raise _unlisted(end, member.header_offset)
             end = self.start_of(member) + member.compress_size
-            gaps = [0, *_DESCRIPTOR_SIZES] if member.flag_bits & _HAS_DESCRIPTOR else [0]
-        if self._zip.start_dir - end not in gaps:
+            allowed_gaps = [0, *_DESCRIPTOR_SIZES] if member.flag_bits & _HAS_DESCRIPTOR else [0]
+        if self._zip.start_dir - end not in allowed_gaps:
             raise _unlisted(end, self._zip.start_dir)
         last_record = self.source.size - _END_RECORD_SIZE - len(self._zip.comment)
-        if self.source.read_range(last_record, 4) != b"PK\x05\x06":
+        if self.source.read_range(last_record, len(_END_SIGNATURE)) != _END_SIGNATURE:
             raise InputError("more data follows the end of the zip file", hint=_SAVED_TWICE)
 
     def start_of(self, member: zipfile.ZipInfo) -> int:
@@ -73,7 +69,7 @@ class Archive:
             raise cut_short()
         header = self.source.read_range(member.header_offset, _LOCAL_HEADER.size)
         signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
-        if signature != b"PK\x03\x04":
+        if signature != _LOCAL_SIGNATURE:
             raise InputError("the zip file is damaged: a member is not where its list says")
         return int(member.header_offset + _LOCAL_HEADER.size + name_length + extra_length)
 
@@ -89,14 +85,15 @@ class Archive:
                     stream.close()
 
     def could_hold(self, member: zipfile.ZipInfo) -> bool:
+        """Whether the size that the member claims could be unpacked from the bytes it has."""
         return member.file_size <= min(member.compress_size, self.source.size) * _BEST_DEFLATE_RATIO
 
     def data(
-        self, member: zipfile.ZipInfo, header_size: int = 0, *, is_checked: bool = True
+        self, member: zipfile.ZipInfo, header_size: int = 0, *, has_checksum: bool = True
     ) -> Readable:
-        """What follows the member's header. A compressed member is always checked."""
+        """The member's bytes after its first `header_size`. A compressed one is always checked."""
         if member.compress_type == zipfile.ZIP_STORED:
-            return _StoredMember(self, member, header_size, is_checked)
+            return _StoredMember(self, member, header_size, has_checksum)
         return _CompressedMember(self, member, header_size)
 
 
@@ -108,18 +105,19 @@ def _unlisted(start: int, stop: int) -> InputError:
 
 
 def read_exactly(stream: IO[bytes], count: int) -> bytes:
-    if len(data := stream.read(count)) < count:
+    data = stream.read(count)
+    if len(data) < count:
         raise cut_short()
     return data
 
 
 class _StoredMember:
-    """Values that are read in place, once the member's checksum has been seen to hold."""
+    """Values that are read in place. The first read also checks the whole member's checksum."""
 
     seekable = True
 
     def __init__(
-        self, archive: Archive, member: zipfile.ZipInfo, header_size: int, is_checked: bool
+        self, archive: Archive, member: zipfile.ZipInfo, header_size: int, has_checksum: bool
     ) -> None:
         source = archive.source
         self._start = archive.start_of(member)
@@ -128,24 +126,27 @@ class _StoredMember:
         self._file = source.data
         self._member = member
         self._header_size = header_size
-        self._checked = not is_checked
+        self._needs_check = has_checksum
         self._checking = threading.Lock()
 
     def read_at(self, buffer: memoryview, offset: int) -> None:
         self._file.read_at(buffer, self._start + self._header_size + offset)
         with self._checking:
-            if self._checked:
+            if not self._needs_check:
                 return
             if self._header_size + len(buffer) == self._member.file_size:
+                # The buffer holds all the values, so only the header has to be read again.
                 checksum = zlib.crc32(buffer, self._checksum(self._header_size))
             else:
                 checksum = self._checksum(self._member.file_size)
             if checksum != self._member.CRC:
                 raise InputError("damaged: its CRC-32 checksum is wrong")
-            self._checked = True
+            self._needs_check = False
 
     def _checksum(self, size: int) -> int:
-        buffer, checksum = bytes_of(np.empty(min(size, PIECE), np.uint8)), 0
+        """Of the member's first `size` bytes."""
+        buffer = bytes_of(np.empty(min(size, PIECE), np.uint8))
+        checksum = 0
         for done in range(0, size, PIECE):
             piece = buffer[: size - done]
             self._file.read_at(piece, self._start + done)
@@ -154,7 +155,7 @@ class _StoredMember:
 
 
 class _CompressedMember:
-    """Values that are unpacked once: into the caller's memory if it wants them all."""
+    """Values that are unpacked into the caller's memory if it wants them all, else into scratch."""
 
     seekable = True
 
@@ -180,7 +181,7 @@ class _CompressedMember:
         self._unpacked.read_at(buffer, offset)
 
     def _pieces(self) -> Iterator[tuple[int, bytes]]:
-        """With the last piece, zipfile checks the checksum."""
+        """Each with its offset. With the last piece, zipfile checks the checksum."""
         with self._archive.open(self._member) as stream:
             read_exactly(stream, self._header_size)
             for start in range(0, self._size, PIECE):

@@ -9,7 +9,9 @@ SPACES = " "  # As a separator, it stands for any run of spaces and tabs.
 
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
 _WHOLE = re.compile(r"[-+]?[0-9]+")
+# Digits among signs and separators of any kind, and perhaps an exponent.
 _FIGURES = re.compile(r"\W*\d[\d\W]*([de][-+]?\d+)?", re.I)
+# What programs write for a missing value. The last kind is a spreadsheet's, such as #REF!.
 _NO_VALUE = re.compile(r"[-+]?(nan|inf|infinity)|#?n/?a|#nv|<na>|null|none|#\w+.*[!?]", re.I)
 _BETWEEN_SPACES = re.compile(r"[^ \t]+")
 

@@ -9,30 +9,33 @@ from numpy.typing import NDArray
 from precond_cli.errors import InputError
 from precond_cli.formats.table.cells import is_number, is_word, split_exactly
 from precond_cli.formats.table.header import Header
-from precond_cli.formats.table.lines import Line, Lines, Run
+from precond_cli.formats.table.lines import Line, Lines, Stretch
 
 _DECIMAL_COMMA = re.compile(r"\d,\d")
 _SPACE_BETWEEN_DIGITS = re.compile(r"\d+\s+-?\d+")
 _FORTRAN_EXPONENT = re.compile(r"[-+]?\d*\.?\d+\.?(d[-+]?\d+|[-+]\d{3})", re.I)
+# A line such as -0,5 or 3,07. Nobody writes the whole numbers -0 and 07.
 _SPLIT_NUMBER = re.compile(r"^ *(-0,\d+|-?\d+,0\d+(\.\d+)?) *$", re.MULTILINE)
 _SUMMARY_LABEL = re.compile(r"((grand )?totals?|sum|all|mean|average):?", re.I)
 _SHOWN = 40  # Characters.
 
 
-def first_fault(run: Run, wanted: range, lines: Lines, header: Header) -> InputError:
-    for line in run.lines():
-        fault = _fault_of_line(line, lines, header) or _fault_of_cells(line, wanted, lines, header)
-        if fault:
+def first_fault(stretch: Stretch, wanted: range, lines: Lines, header: Header) -> InputError:
+    """Why these rows did not parse. Only the `wanted` columns have to be numbers."""
+    for line in stretch.lines():
+        if fault := _fault_of_line(line, lines, header):
             return fault
-    last = run.first_number + len(run.texts) - 1
-    return InputError(f"lines {run.first_number} to {last} are not a table of numbers")
+        if fault := _fault_of_cells(line, wanted, lines, header):
+            return fault
+    last = stretch.last_line().number
+    return InputError(f"lines {stretch.first_number} to {last} are not a table of numbers")
 
 
-def refuse_split_numbers(run: Run) -> None:
-    """One column with decimal commas looks like two of whole numbers, but for its zeros."""
-    text = "\n".join(run.texts)
+def refuse_split_numbers(stretch: Stretch) -> None:
+    """One column with decimal commas parses as two of whole numbers. Only zeros give it away."""
+    text = "\n".join(stretch.texts)
     if found := _SPLIT_NUMBER.search(text):
-        number = run.first_number + text.count("\n", 0, found.start())
+        number = stretch.first_number + text.count("\n", 0, found.start())
         raise _decimal_comma(f"line {number}", found[1])
 
 
@@ -40,12 +43,16 @@ def refuse_split_numbers(run: Run) -> None:
 def refuse_summary(
     last: Line, lines: Lines, values: NDArray[Any], *, sums: NDArray[Any], count: int
 ) -> None:
-    """A spreadsheet's last line of totals. `sums` are over all `count` rows, with that line."""
+    """Refuse a last line that is labelled as a total or a mean, and whose `values` are that.
+
+    `sums` are the columns' sums over all `count` rows, this line included.
+    """
     label = lines.cells(last.text)[0]
     if not _SUMMARY_LABEL.fullmatch(label):
         return
     totals = sums - values
-    for summary in (totals, totals / (count - 1)):
+    means = totals / (count - 1)
+    for summary in (totals, means):
         if np.allclose(values, summary, rtol=0.01, atol=0.01):  # It may have been rounded.
             raise InputError(
                 f"line {last.number}, {label}, could be a row, or a summary of the others",
@@ -54,9 +61,11 @@ def refuse_summary(
 
 
 def _fault_of_line(line: Line, lines: Lines, header: Header) -> InputError | None:
-    cells, place = lines.cells(line.text), f"line {line.number}"
+    cells = lines.cells(line.text)
     filled = [cell for cell in cells if cell]
-    if split_exactly(line.text, lines.separator) is None and line.text.count('"') % 2:
+    place = f"line {line.number}"
+    has_odd_quotes = line.text.count('"') % 2 == 1
+    if has_odd_quotes and split_exactly(line.text, lines.separator) is None:
         return InputError(
             f"{place} opens a quote, and does not close it",
             hint='a cell cannot hold a line break, and a quote by itself is written """"',
@@ -86,9 +95,10 @@ def _fault_of_line(line: Line, lines: Lines, header: Header) -> InputError | Non
 def _fault_of_cells(line: Line, wanted: range, lines: Lines, header: Header) -> InputError | None:
     cells = lines.cells(line.text)
     for column in wanted:
-        cell, place = cells[column], f"line {line.number}, column {column + 1}"
+        cell = cells[column]
         if is_number(cell):
             continue
+        place = f"line {line.number}, column {column + 1}"
         if not cell:
             is_last = column == lines.width - 1
             hint = "fill it in, or remove the separators that end the lines" if is_last else None
@@ -96,6 +106,7 @@ def _fault_of_cells(line: Line, wanted: range, lines: Lines, header: Header) -> 
         if _DECIMAL_COMMA.search(cell):
             return _decimal_comma(place, cell)
         if _SPACE_BETWEEN_DIGITS.fullmatch(cell) and lines.separator == "," and len(cells) > 1:
+            # As in "1,5 2,5", which commas split into 1, "5 2" and 5.
             return _decimal_comma(f"line {line.number}", line.text.split()[0])
         if _FORTRAN_EXPONENT.fullmatch(cell):
             hint = "write exponents with E, as in 1.5E+00"

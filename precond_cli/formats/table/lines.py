@@ -11,7 +11,8 @@ from precond_cli.formats import refusals
 from precond_cli.formats.storage.text import Text
 from precond_cli.formats.table.cells import SPACES, is_fraction, is_number, split
 
-_SEPARATORS = ("\t", ";", "|", ",", SPACES)  # A later one may stand inside the cells of an earlier.
+# The earlier one wins a tie, since cells between semicolons may hold commas and spaces.
+_SEPARATORS = ("\t", ";", "|", ",", SPACES)
 _LINES_SAMPLED = 100
 _FEWEST_SAMPLED = 3
 _CHARACTERS_SAMPLED = 1 << 15
@@ -21,22 +22,29 @@ _OCTAVE_TYPES_WITHOUT_ROWS = ("sparse", "diagonal", "permutation", "range")
 
 
 class Line(NamedTuple):
-    number: int
+    number: int  # From 1.
     text: str
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Rows that follow one another."""
 
     first_number: int
     texts: list[str]
 
     def lines(self) -> Iterator[Line]:
-        return (Line(*each) for each in enumerate(self.texts, self.first_number))
+        return _numbered(self.texts, self.first_number)
+
+    def last_line(self) -> Line:
+        return Line(self.first_number + len(self.texts) - 1, self.texts[-1])
 
 
 class Lines:
-    """The table's shape is that of most of its first lines that don't begin with #."""
+    """A text's lines, sorted into the table's and the comments.
+
+    The table's `separator` and `width` are those of most of the first lines that don't begin
+    with #. A line that begins with # is a comment, unless it could be one of the table's.
+    """
 
     def __init__(self, text: Text) -> None:
         self._text = text
@@ -46,12 +54,13 @@ class Lines:
             raise InputError("this is text without a table of numbers")
         self.separator, self.width = _shape_of(plain)
         first_column = [self.cells(line)[0] for line in plain]
-        self._has_text_labels = not all(map(is_number, first_column[1:] or first_column))
+        below_header = first_column[1:] if len(first_column) > 1 else first_column
+        self._has_text_labels = not all(map(is_number, below_header))
         # Where spaces separate, a comment such as "# 6 3" looks like a row with the label #.
         is_all_data = all(map(is_number, first_column)) and any(map(is_fraction, first_column))
         self._may_have_labels = self.separator != SPACES or not is_all_data
-        self.comments = 0  # Those that have been met.
-        self._last_comment = 0
+        self.comments = 0  # How many have been met so far.
+        self._last_comment = 0  # Its line number.
         self.comment_above = ""  # The last one before the table.
         self.top = _sample(self._table_from_top())  # The header, if any, and the first rows.
 
@@ -61,32 +70,39 @@ class Lines:
     def uncommented_cells(self, line: str) -> list[str]:
         return self.cells(line.lstrip().removeprefix("#").lstrip(" "))
 
-    def rows(self, first_number: int) -> Iterator[Run]:
-        """From this line on. They are one block: an empty line or a comment ends it."""
-        number = 1
-        end = None  # The first line after the block.
-        for piece in self._text.pieces():
-            texts = piece.split("\n")
-            run = Run(max(number, first_number), texts[max(0, first_number - number) :])
-            number += len(texts)
-            if end is None and "#" not in piece and all(map(str.strip, texts)):
-                rows = run.texts
+    def rows(self, first_number: int) -> Iterator[Stretch]:
+        """The rows from this line on. No row may follow an empty line or a comment."""
+        end = None  # The first empty line or comment.
+        for piece, stretch in self._pieces_from(first_number):
+            has_only_rows = "#" not in piece and all(map(str.strip, stretch.texts))
+            if end is None and has_only_rows:  # As is usual, so no line needs a closer look.
+                rows = stretch.texts
             else:
                 rows = []
-                for line in run.lines():
-                    if not self._is_in_table(line):
-                        end = end or line
-                    elif end:
-                        raise _second_block(end, line)
-                    else:
+                for line in stretch.lines():
+                    if self._is_in_table(line):
+                        if end is not None:
+                            raise _second_table(end, line)
                         rows.append(line.text)
+                    elif end is None:
+                        end = line
             if rows:
-                yield Run(run.first_number, rows)
+                yield Stretch(stretch.first_number, rows)
+
+    def _pieces_from(self, first_number: int) -> Iterator[tuple[str, Stretch]]:
+        """Each piece of the text, with those of its lines that are not before this line."""
+        number = 1  # Of the piece's first line.
+        for piece in self._text.pieces():
+            texts = piece.split("\n")
+            skipped = max(0, first_number - number)
+            yield piece, Stretch(number + skipped, texts[skipped:])
+            number += len(texts)
 
     def _all(self) -> Iterator[Line]:
-        return (Line(*each) for each in enumerate(self._text.lines(), 1))
+        return _numbered(self._text.lines(), first_number=1)
 
     def _table_from_top(self) -> Iterator[Line]:
+        """The table's lines. On the way, it notes the last comment above them."""
         has_begun = False
         for line in self._all():
             if self._is_in_table(line):
@@ -97,26 +113,38 @@ class Lines:
                 self.comment_above = line.text
 
     def _is_in_table(self, line: Line) -> bool:
+        """It also counts the comments that it meets."""
         if not line.text.strip():
             return self.separator == "\t" and "\t" in line.text  # A row of empty cells.
-        if _is_for_excel(line) or (_has_hash(line.text) and not self._has_table_shape(line.text)):
-            if line.number > self._last_comment:  # The text may be read more than once.
-                self.comments += 1
-                self._last_comment = line.number
-            return False
-        return True
+        if not self._is_comment(line):
+            return True
+        if line.number > self._last_comment:  # The text may be read more than once.
+            self.comments += 1
+            self._last_comment = line.number
+        return False
+
+    def _is_comment(self, line: Line) -> bool:
+        if _has_hash(line.text):
+            return not self._has_table_shape(line.text)
+        return _is_for_excel(line)
 
     def _has_table_shape(self, line: str) -> bool:
         """For a line that begins with #: whether it could be a row all the same."""
         cells = self.cells(line)
-        hash_is_in_a_cell = line.lstrip().partition(" ")[0] != "#"  # As in ##ing or #DIV/0!.
+        first_word, _, _ = line.lstrip().partition(" ")
+        hash_is_in_a_cell = first_word != "#"  # As in ##ing or #DIV/0!.
         if len(cells) == self.width and (hash_is_in_a_cell or self._has_text_labels):
             return True
         is_label_and_numbers = len(cells) >= max(2, self.width) and all(map(is_number, cells[1:]))
         if is_label_and_numbers and (hash_is_in_a_cell or self._may_have_labels):
             return True
+        # It may also be a row that was commented out, or a header of numbers.
         uncommented = self.uncommented_cells(line)
         return len(uncommented) == self.width and all(map(is_number, uncommented))
+
+
+def _numbered(texts: Iterable[str], first_number: int) -> Iterator[Line]:
+    return (Line(number, text) for number, text in enumerate(texts, first_number))
 
 
 def _has_hash(line: str) -> bool:
@@ -124,6 +152,7 @@ def _has_hash(line: str) -> bool:
 
 
 def _is_for_excel(line: Line) -> bool:
+    """Whether it is a first line such as sep=; which tells Excel the separator."""
     return line.number == 1 and bool(_EXCEL_SEPARATOR.fullmatch(line.text))
 
 
@@ -132,6 +161,7 @@ def _may_be_comment(line: Line) -> bool:
 
 
 def _sample(lines: Iterable[Line]) -> list[Line]:
+    """The first lines. They are fewer if they are long."""
     sample: list[Line] = []
     characters = 0
     for line in lines:
@@ -145,19 +175,21 @@ def _sample(lines: Iterable[Line]) -> list[Line]:
 
 def _shape_of(lines: list[str]) -> tuple[str, int]:
     """The separator that gives the most lines one number of cells, and that number."""
-    shape, most_agreeing = (",", 1), 0
+    shape = (",", 1)  # A single column, unless some separator gives more.
+    most_agreeing = 0
     for separator in _SEPARATORS:
         # In a tie the later lines win, since the first may be a title or a header.
         widths = Counter(len(split(line, separator)) for line in reversed(lines))
         [(width, agreeing)] = widths.most_common(1)
         if width > 1 and agreeing > most_agreeing:
-            shape, most_agreeing = (separator, width), agreeing
+            shape = (separator, width)
+            most_agreeing = agreeing
         if most_agreeing == len(lines):
             break
     return shape
 
 
-def _second_block(end: Line, row: Line) -> InputError:
+def _second_table(end: Line, row: Line) -> InputError:
     what = "a comment" if end.text.strip() else "empty"
     return InputError(
         f"line {end.number} is {what}, so line {row.number} could begin another table, "

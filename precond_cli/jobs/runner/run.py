@@ -13,6 +13,7 @@ from precond_cli.formats.outputs import Target, open_output
 from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.formats.storage.targets import refuse_inputs
 from precond_cli.jobs.runner.engine import Engine, Subject, WorkItem, in_order
+from precond_cli.jobs.runner.file_states import FileStates
 from precond_cli.jobs.runner.gather import Gathered, Result, gathered, scattered
 from precond_cli.jobs.runner.inputs import Inputs
 from precond_cli.jobs.runner.masks import Mask
@@ -23,7 +24,7 @@ from precond_cli.jobs.runner.operation import (
     Task,
     TaskResult,
 )
-from precond_cli.jobs.runner.provenance import FileStates, Sources
+from precond_cli.jobs.runner.provenance import Sources
 from precond_cli.jobs.runner.writer import FieldWriter, Groups
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from precond_cli.errors import InputError, error_context
 from precond_cli.formats.addresses import files_of, is_folder, parse_address
@@ -16,6 +17,8 @@ from precond_cli.jobs.runner.operation import Task
 
 @dataclass(frozen=True)
 class Destination:
+    """The options that say where results go."""
+
     output: str | None = None
     diagnostics: str | None = None
     out_dir: str | None = None
@@ -23,7 +26,8 @@ class Destination:
     force: bool = False
 
     def __post_init__(self) -> None:
-        if self.out_dir is not None and (self.output, self.diagnostics) != (None, None):
+        names_a_file = self.output is not None or self.diagnostics is not None
+        if self.out_dir is not None and names_a_file:
             raise InputError("--out-dir cannot be combined with -o or --diagnostics")
         if self.format and self.output is None and self.out_dir is None:
             raise InputError("--format needs -o or --out-dir")
@@ -32,8 +36,9 @@ class Destination:
 
 
 def read_list(path: str) -> list[str]:
-    """One input to a line."""
-    with error_context(path), open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+    """The inputs that a file lists, one to a line."""
+    is_stdin = path == "-"
+    with error_context(path), open(0 if is_stdin else path, "rb", closefd=not is_stdin) as file:
         text = file.read().decode("utf-8-sig", "surrogateescape")
     if "\0" in text:
         raise InputError("not a list of inputs in UTF-8, one to a line", where=path)
@@ -42,33 +47,52 @@ def read_list(path: str) -> list[str]:
 
 def make_tasks(inputs: Sequence[str], to: Destination, shard: str | None) -> list[Task]:
     """A task per input file, or one for all if they share an output."""
-    by_file: dict[str, list[str]] = {}
+    addresses_by_file: dict[str, list[str]] = {}
     for address in dict.fromkeys(inputs):
-        by_file.setdefault(parse_address(address).path, []).append(address)
-    mine = _shard_of(list(by_file), shard)
+        addresses_by_file.setdefault(parse_address(address).path, []).append(address)
+    all_files = list(addresses_by_file)
+    files = _shard_of(all_files, shard)
+
     if to.out_dir is not None:
         format = output_format(to.out_dir, to.format or "h5")
-        # Named for all shards, so that collisions between them show.
-        names = _output_names(list(by_file), to.out_dir, format)
-        return [Task(tuple(by_file[f]), (Target(names[f], format),), to.force) for f in mine]
+        # The files of all shards get their names, so that collisions between shards show.
+        outputs = _output_names(all_files, to.out_dir, format)
+        return [
+            Task(tuple(addresses_by_file[file]), (Target(outputs[file], format),), force=to.force)
+            for file in files
+        ]
+
+    targets = _named_targets(to)
+    if not targets or not files:
+        return [Task(tuple(addresses_by_file[file])) for file in files]
+    if len(files) > 1:
+        _refuse_unless_shareable(targets, file_count=len(files))
+    chosen = set(files)
+    in_order = [address for address in inputs if parse_address(address).path in chosen]
+    return [Task(tuple(in_order), tuple(targets), force=to.force)]
+
+
+def _named_targets(to: Destination) -> list[Target]:
+    """Those of -o and --diagnostics."""
     targets = targets_of(to.output, to.format) if to.output else []
     if to.diagnostics:
-        targets.append(
-            Target(to.diagnostics, output_format(to.diagnostics, None), holds_primary=False)
-        )
-        if targets[-1].format not in CONTAINERS:
+        format = output_format(to.diagnostics, requested=None)
+        if format not in CONTAINERS:
             raise InputError("--diagnostics must end in .h5, .hdf5 or .npz", where=to.diagnostics)
-    if len({os.path.realpath(target.path) for target in targets}) < len(targets):
+        targets.append(Target(to.diagnostics, format, holds_primary=False))
+    distinct_files = {os.path.realpath(target.path) for target in targets}
+    if len(distinct_files) < len(targets):
         raise InputError("two outputs name the same file", where=targets[-1].path)
-    if not targets or not mine:
-        return [Task(tuple(by_file[file])) for file in mine]
-    for path, format, *_ in targets if len(mine) > 1 else ():
-        if format in CONTAINERS or (format == "npy" and not is_stream(path)):
-            cause = f"{len(mine):,} input files cannot share one output"
-            raise InputError(cause, where=path, hint="use --out-dir, or -o - for a stream")
-    chosen = set(mine)
-    in_order = (address for address in inputs if parse_address(address).path in chosen)
-    return [Task(tuple(in_order), tuple(targets), to.force)]
+    return targets
+
+
+def _refuse_unless_shareable(targets: list[Target], file_count: int) -> None:
+    """Only Kaldi's outputs and a stream of .npy records take the results of several files."""
+    for target in targets:
+        is_npy_file = target.format == "npy" and not is_stream(target.path)
+        if target.format in CONTAINERS or is_npy_file:
+            cause = f"{file_count:,} input files cannot share one output"
+            raise InputError(cause, where=target.path, hint="use --out-dir, or -o - for a stream")
 
 
 def paired_tasks(
@@ -79,35 +103,56 @@ def paired_tasks(
     *,
     keep_going: bool = False,
 ) -> list[Task]:
-    """For two addresses, or for the files of folders, by their stems."""
-    to = to or Destination()
-    if second is None or not is_folder(second):
-        if second is not None and is_folder(first):
-            raise InputError(f"it is a folder, and {second} is not", where=first)
-        partners = dict.fromkeys(files_of([first]), second)
-        faults: dict[str, str] = {}
-    else:
-        partners, faults = _pair_files(first, second)
-    tasks = make_tasks(list(partners), to, shard)
-    if any(task.inputs[1:] for task in tasks):
+    """A task for two addresses, or one for each two files of two folders that share a stem.
+
+    A file without a partner is an error. With `keep_going`, it is a task that fails.
+    """
+    pairs = _pair_files(first, second)
+    tasks = make_tasks(list(pairs.partner_of), to or Destination(), shard)
+    if any(len(task.inputs) > 1 for task in tasks):
         raise InputError("the files of a folder cannot share one output", hint="use --out-dir")
-    if not keep_going and (left := [t.inputs[0] for t in tasks if t.inputs[0] in faults]):
-        raise _unpaired([file for file in left if faults[file] == faults[left[0]]], faults[left[0]])
-    return [
-        task._replace(fault=_unpaired([file], faults[file]))
-        if (file := task.inputs[0]) in faults
-        else task._replace(partner=partners[file])
-        for task in tasks
-    ]
+    if not keep_going:
+        pairs.refuse_unpaired([task.inputs[0] for task in tasks])
+    return [pairs.completed(task) for task in tasks]
 
 
-def _pair_files(first: str, second: str) -> tuple[dict[str, str | None], dict[str, str]]:
-    """Each file's partner. For one that has none, also the folder that lacks it."""
-    ours, theirs = _by_stem(first), _by_stem(second)
-    faults = {file: second for stem, file in ours.items() if stem not in theirs}
-    if is_folder(first):
-        faults |= {file: first for stem, file in theirs.items() if stem not in ours}
-    return {file: theirs.get(stem) for stem, file in ours.items()} | dict.fromkeys(faults), faults
+class _FilePairs(NamedTuple):
+    partner_of: dict[str, str | None]  # For every file that gets a task.
+    missing_from: dict[str, str]  # For a file without a partner: the folder that lacks one.
+
+    def refuse_unpaired(self, files: list[str]) -> None:
+        """The error names the first file without a partner, and the others of its folder."""
+        unpaired = [file for file in files if file in self.missing_from]
+        if unpaired:
+            folder = self.missing_from[unpaired[0]]
+            alike = [file for file in unpaired if self.missing_from[file] == folder]
+            raise _unpaired(alike, folder)
+
+    def completed(self, task: Task) -> Task:
+        """The task with its partner, or with the fault that it has none."""
+        [file] = task.inputs
+        if file in self.missing_from:
+            return task._replace(fault=_unpaired([file], self.missing_from[file]))
+        return task._replace(partner=self.partner_of[file])
+
+
+def _pair_files(first: str, second: str | None) -> _FilePairs:
+    if second is None:
+        return _FilePairs(dict.fromkeys(files_of([first])), missing_from={})
+    if not is_folder(second):
+        if is_folder(first):
+            raise InputError(f"it is a folder, and {second} is not", where=first)
+        return _FilePairs({first: second}, missing_from={})
+    firsts = _by_stem(first)
+    seconds = _by_stem(second)
+    partner_of = {file: seconds.get(stem) for stem, file in firsts.items()}
+    missing_from = {file: second for stem, file in firsts.items() if stem not in seconds}
+    if is_folder(first):  # A single file may take its partner from a folder that holds more.
+        for stem, file in seconds.items():
+            if stem not in firsts:
+                partner_of[file] = None
+                missing_from[file] = first
+    return _FilePairs(partner_of, missing_from)
 
 
 def _unpaired(files: list[str], folder: str) -> InputError:
@@ -118,8 +163,10 @@ def _unpaired(files: list[str], folder: str) -> InputError:
 def _by_stem(address: str) -> dict[str, str]:
     files: dict[str, str] = {}
     for file in files_of([address]):
-        if (other := files.setdefault(stem_of(parse_address(file).path), file)) != file:
-            raise InputError(f"{other} and {file} have the same stem", where=address)
+        stem = stem_of(parse_address(file).path)
+        if stem in files:
+            raise InputError(f"{files[stem]} and {file} have the same stem", where=address)
+        files[stem] = file
     return files
 
 
@@ -128,19 +175,23 @@ def _shard_of(files: list[str], shard: str | None) -> list[str]:
     if shard is None:
         return files
     match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)
-    if not match or int(match[1]) >= int(match[2]):
-        raise InputError(f"--shard must be I/N with I from 0 to N−1, not {shard!r}")
-    return sorted(files)[int(match[1]) :: int(match[2])]
+    if match:
+        index, count = int(match[1]), int(match[2])
+        if index < count:
+            return sorted(files)[index::count]
+    raise InputError(f"--shard must be I/N with I from 0 to N−1, not {shard!r}")
 
 
 def _output_names(files: list[str], folder: str, format: str) -> dict[str, str]:
+    """Each file's output in the folder."""
     owners: dict[str, str] = {}
     for file in files:
         output = os.path.join(folder, f"{stem_of(file)}.{format}")
-        if owners.setdefault(output, file) != file:
+        if output in owners:
             raise InputError(
                 f"{owners[output]} and {file} would both be written here",
                 where=output,
                 hint="rename one, or give each folder its own --out-dir",
             )
+        owners[output] = file
     return {file: output for output, file in owners.items()}
