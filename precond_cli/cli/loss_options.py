@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 LOSS = "Loss"
 
+_LONG_OPTION = re.compile(r"--[a-z][a-z-]*(=|$)", re.IGNORECASE)
+_ANY_OPTION = re.compile(r"--?[a-z][a-z-]*(=|$)", re.IGNORECASE)
+
 # A formula may begin with a minus sign, so unknown options arrive as arguments. Lengthening the
 # one-letter options makes them match only whole, or `-exp(-h^2)` would lose its h to `-h`.
 CONTEXT_SETTINGS = {
@@ -107,11 +110,13 @@ class LossOptions(OptionGroup):
 
 def _formula_among(context: typer.Context, words: Sequence[str]) -> str | None:
     """The one formula. Anything else that came as an argument is a mistake."""
-    alone = len(words) == 1 and not any(map(context.params.get, ("model", "matrix")))
+    # Where a formula is expected, a lone word such as -x is that formula.
+    needs_formula = not context.params.get("model") and not context.params.get("matrix")
+    like_an_option = _LONG_OPTION if needs_formula and len(words) == 1 else _ANY_OPTION
     for word in words:
-        if re.match(r"--[a-z][a-z-]*(=|$)" if alone else r"--?[a-z][a-z-]*(=|$)", word, re.I):
-            name = word.partition("=")[0]
-            known = [name for parameter in context.command.params for name in parameter.opts]
+        if like_an_option.match(word):
+            name, _, _ = word.partition("=")
+            known = [flag for parameter in context.command.params for flag in parameter.opts]
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"see `{context.command_path} --help`"
             raise InputError(f"no such option: {name}", hint=hint)
@@ -123,39 +128,40 @@ def _formula_among(context: typer.Context, words: Sequence[str]) -> str | None:
 def point_values(text: str, loss: "Loss", flag: str) -> list[str | float]:
     """Read `1,2`, `x=1,y=2` or an array's address. A model takes one value for all its weights.
 
-    Typed values stay text, which `landscape.exact.coordinate` reads exactly.
+    Typed values stay text, which `landscape.formula.exact.coordinate` reads exactly.
     """
     from precond_cli.formats.addresses import parse_address
     from precond_cli.jobs.losses import load_point
-    from precond_cli.landscape.exact import coordinate
+    from precond_cli.landscape.formula.exact import coordinate
     from precond_cli.landscape.losses.network import Network
 
     with error_context(flag):
-        if re.search(r"\.[a-z]\w*(:|$)", text) and os.path.isfile(parse_address(text).path):
+        has_extension = re.search(r"\.[a-z]\w*(:|$)", text)
+        if has_extension and os.path.isfile(parse_address(text).path):
             values: list[str | float] = load_point(text, notify).tolist()
         else:
-            values = [*_in_order(_items(text), loss.variables)]
+            values = list(_in_order(_items(text), loss.variables))
         if len(values) == 1 and isinstance(loss, Network):
             values *= len(loss.variables)
         if len(values) != len(loss.variables):
-            cause = (
-                f"{counted(len(values), 'value')} for {counted(len(loss.variables), 'variable')}"
-            )
-            raise InputError(f"{cause} ({listed(loss.variables)})")
+            given = counted(len(values), "value")
+            needed = counted(len(loss.variables), "variable")
+            raise InputError(f"{given} for {needed} ({listed(loss.variables)})")
         for value in values:
-            coordinate(value)
+            coordinate(value)  # This refuses what is not a number.
     return values
 
 
 def _items(text: str) -> list[str]:
     """Split at the commas. Brackets around the whole, as in a report, are allowed."""
-    whole = re.fullmatch(r"\s*(?:\(([^()]*)\)|\[([^\[\]]*)\])\s*", text)
-    if whole:
-        text = whole[1] or whole[2] or ""
+    bracketed = re.fullmatch(r"\s*(\([^()]*\)|\[[^\[\]]*\])\s*", text)
+    if bracketed:
+        text = bracketed[1][1:-1]
     return [item.strip() for item in text.split(",")]
 
 
 def _in_order(items: list[str], variables: Sequence[str]) -> list[str]:
+    """The values in the variables' order. Items are values, or all of the form name=value."""
     from precond_cli.landscape.formula.tokens import plain_name
 
     if not any("=" in item for item in items):
@@ -178,16 +184,20 @@ def _in_order(items: list[str], variables: Sequence[str]) -> list[str]:
 
 def box_limits(texts: Sequence[str], loss: "Loss") -> dict[str, tuple[float, float]]:
     """Read `LO,HI` for all variables and `x=LO,HI` for one. The named ranges win."""
-    from precond_cli.landscape.exact import coordinate
+    from precond_cli.landscape.formula.exact import coordinate
     from precond_cli.landscape.formula.tokens import plain_name
 
-    general, named = {}, {}
+    general = {}
+    named = {}
     with error_context("--box"):
         for text in texts:
             items = _items(text)
-            if len(items) % 2 or (len(items) > 2 and not all("=" in i for i in items[2::2])):
+            firsts = items[0::2]  # Each is LO or NAME=LO. One text may hold several ranges.
+            highs = items[1::2]
+            are_later_named = all("=" in first for first in firsts[1:])
+            if len(firsts) != len(highs) or not are_later_named:
                 raise InputError(f"{text!r} is not LO,HI or NAME=LO,HI")
-            for first, high in zip(items[::2], items[1::2], strict=True):
+            for first, high in zip(firsts, highs, strict=True):
                 name, _, low = first.rpartition("=")
                 limits = float(coordinate(low)), float(coordinate(high))
                 if name:
@@ -199,5 +209,8 @@ def box_limits(texts: Sequence[str], loss: "Loss") -> dict[str, tuple[float, flo
 
 def listed(items: Sequence[str], most: int = 8) -> str:
     """The items with commas; of many, the first and the last few."""
-    shown = items if len(items) <= most else [*items[: most // 2], "…", *items[1 - most // 2 :]]
-    return ", ".join(shown)
+    if len(items) <= most:
+        return ", ".join(items)
+    first_few = items[: most // 2]
+    last_few = items[-(most // 2 - 1) :]
+    return ", ".join([*first_few, "…", *last_few])

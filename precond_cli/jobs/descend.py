@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby, product
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from precond_cli.backends.cpu import CPU
 from precond_cli.errors import InputError, error_context
@@ -22,6 +23,7 @@ from precond_cli.formats.storage.targets import check_target
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.descent import (
     MAX_KEPT,
+    MIN_KEPT,
     Descent,
     Outcome,
     Schedule,
@@ -30,7 +32,7 @@ from precond_cli.landscape.descent import (
     random_start,
     updates_per_epoch,
 )
-from precond_cli.landscape.losses.loss import Loss, Rows
+from precond_cli.landscape.losses.loss import Loss, RowSelection
 from precond_cli.landscape.losses.network import Network
 
 Advance = Callable[[float], None]  # Takes the share of the work that is done.
@@ -38,7 +40,7 @@ Advance = Callable[[float], None]  # Takes the share of the work that is done.
 DEFAULT_STEPS = 10_000
 MAX_STEPS = 10_000_000
 MAX_RUNS = 500
-_CELLS_DRAWN = 20_000
+_CELLS_DRAWN = 20_000  # Coordinates of a path that are kept, if it is not saved.
 _LARGEST_SIGNAL = 1e100  # The preconditioner squares these, and sums the squares.
 
 
@@ -51,6 +53,8 @@ class Hyperparameters(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
+    """The runs to make: one for each combination of the listed settings, and each seed."""
+
     alphas: Sequence[float | None]
     batch_sizes: Sequence[int | None]
     momenta: Sequence[float]
@@ -60,20 +64,21 @@ class Grid:
     epochs: int | None
     tolerance: float
     escape: bool
-    best: bool
+    best: bool  # Whether each setting is kept only at its best rate.
     stop_gradient: float | None = None
     keeps_paths: bool = True  # Otherwise only as much of each as a picture shows.
 
     def __post_init__(self) -> None:
-        positive = {"alpha": self.alphas, "batch_size": self.batch_sizes, "lr": self.rates}
         require_positive("stop_gradient", self.stop_gradient)
-        for name, values in positive.items():
-            for value in values:
-                require_positive(name, value)
-        for flag, values in {"--momentum": self.momenta, "--tolerance": [self.tolerance]}.items():
-            for value in values:
-                if value is None or not 0 <= value < 1:
-                    raise InputError(f"{flag} must be at least 0 and under 1, not {value:g}")
+        for alpha in self.alphas:
+            require_positive("alpha", alpha)
+        for batch_size in self.batch_sizes:
+            require_positive("batch_size", batch_size)
+        for rate in self.rates:
+            require_positive("lr", rate)
+        for momentum in self.momenta:
+            _require_under_one("--momentum", momentum)
+        _require_under_one("--tolerance", self.tolerance)
         if self.steps is not None and self.epochs is not None:
             raise InputError("--steps and --epochs cannot both be given")
         if self.count > MAX_RUNS:
@@ -81,14 +86,16 @@ class Grid:
 
     @property
     def count(self) -> int:
-        lists = self.alphas, self.batch_sizes, self.momenta, self.rates
-        return math.prod(map(len, lists)) * len(self.seeds)
+        lists = self.alphas, self.batch_sizes, self.momenta, self.rates, self.seeds
+        return math.prod(map(len, lists))
 
     @property
     def settings(self) -> list[Hyperparameters]:
+        """Those that differ only in their rate come together."""
+        combinations = product(self.alphas, self.batch_sizes, self.momenta, self.rates)
         return [
-            Hyperparameters(*values)
-            for values in product(self.alphas, self.batch_sizes, self.momenta, self.rates)
+            Hyperparameters(alpha, batch_size, momentum, lr)
+            for alpha, batch_size, momentum, lr in combinations
         ]
 
     def schedule(self, setting: Hyperparameters, loss: Loss) -> Schedule:
@@ -99,9 +106,22 @@ class Grid:
             steps = self.epochs * updates_per_epoch(loss.rows, setting.batch_size)
         if steps > MAX_STEPS:
             raise InputError(f"{steps:,} steps are over the limit of {MAX_STEPS:,}")
-        kept = MAX_KEPT if self.keeps_paths else max(200, _CELLS_DRAWN // len(loss.variables))
-        stops = steps, self.tolerance, self.escape, self.stop_gradient
-        return Schedule(setting.lr, setting.momentum, setting.batch_size, *stops, kept)
+        kept = MAX_KEPT if self.keeps_paths else max(MIN_KEPT, _CELLS_DRAWN // len(loss.variables))
+        return Schedule(
+            lr=setting.lr,
+            momentum=setting.momentum,
+            batch_size=setting.batch_size,
+            steps=steps,
+            tolerance=self.tolerance,
+            escape=self.escape,
+            stop_gradient=self.stop_gradient,
+            kept=kept,
+        )
+
+
+def _require_under_one(flag: str, value: float) -> None:
+    if not 0 <= value < 1:
+        raise InputError(f"{flag} must be at least 0 and under 1, not {value:g}")
 
 
 @dataclass(frozen=True)
@@ -114,8 +134,18 @@ class Run:
 
     @cached_property
     def held_out_loss(self) -> float | None:
-        value = self.held_out.values(self.points[-1:])[0] if self.held_out else math.nan
-        return float(value) if math.isfinite(value) else None
+        if self.held_out is None:
+            return None
+        value = self.held_out.value_at(self.points[-1])
+        return value if math.isfinite(value) else None
+
+    @property
+    def start(self) -> Array:
+        return self.outcome.path.points[0]
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.outcome.stopped is Stop.DIVERGED
 
     @cached_property
     def points(self) -> Array:
@@ -130,7 +160,7 @@ class Run:
     def score(self) -> float:
         """The final loss. A run that diverged counts as the worst."""
         value = self.outcome.final.value
-        return math.inf if value is None or self.outcome.stopped is Stop.DIVERGED else value
+        return math.inf if value is None or self.has_diverged else value
 
 
 def by_setting(runs: Iterable[Run]) -> dict[Hyperparameters, list[Run]]:
@@ -143,12 +173,18 @@ def by_setting(runs: Iterable[Run]) -> dict[Hyperparameters, list[Run]]:
 def run_all(
     loss: Loss, held_out: Loss | None, start: Array | None, grid: Grid, advance: Advance
 ) -> Iterator[Run]:
-    runs = (replace(run, held_out=held_out) for run in _every_run(loss, start, grid, advance))
+    """Each run as it ends. With `grid.best`, only those at each setting's best rate."""
+    runs = _every_run(loss, held_out, start, grid, advance)
     if not grid.best:
         yield from runs
         return
-    for _, rivals in groupby(runs, key=lambda run: run.setting._replace(lr=0)):
-        yield from min(by_setting(rivals).values(), key=_standing)
+    for _, rivals in groupby(runs, key=_all_but_rate):
+        runs_by_rate = by_setting(rivals).values()
+        yield from min(runs_by_rate, key=_standing)
+
+
+def _all_but_rate(run: Run) -> Hyperparameters:
+    return run.setting._replace(lr=0)
 
 
 def _standing(runs: list[Run]) -> tuple[float, float]:
@@ -157,18 +193,28 @@ def _standing(runs: list[Run]) -> tuple[float, float]:
     return score, median(run.outcome.steps for run in runs)
 
 
-def _every_run(loss: Loss, start: Array | None, grid: Grid, advance: Advance) -> Iterator[Run]:
+def _every_run(
+    loss: Loss, held_out: Loss | None, start: Array | None, grid: Grid, advance: Advance
+) -> Iterator[Run]:
     """Runs with the same seed share their random start, and their order of the rows."""
-    prepared = [(s, grid.schedule(s, loss), _slope(loss, s.alpha)) for s in grid.settings]
+    # All are prepared first, so that a bad setting is refused before any run.
+    prepared = [
+        (setting, grid.schedule(setting, loss), _slope(loss, setting.alpha))
+        for setting in grid.settings
+    ]
 
-    def report(done: int, most: int, step: int) -> None:
-        advance((done + step / most) / grid.count)
+    def show_progress(runs_done: int, most_steps: int, step: int) -> None:
+        advance((runs_done + step / most_steps) / grid.count)
 
-    for done, ((setting, schedule, slope), seed) in enumerate(product(prepared, grid.seeds)):
-        starting, shuffling = np.random.default_rng(seed).spawn(2)
-        x = random_start(loss, starting) if start is None else start
-        descent = Descent(loss, slope, x, schedule, shuffling)
-        yield Run(loss, setting, seed, descent.run(partial(report, done, schedule.steps)))
+    done = 0
+    for setting, schedule, slope in prepared:
+        for seed in grid.seeds:
+            start_rng, shuffle_rng = np.random.default_rng(seed).spawn(2)
+            x = random_start(loss, start_rng) if start is None else start
+            descent = Descent(loss, slope, x, schedule, shuffle_rng)
+            outcome = descent.run(on_step=partial(show_progress, done, schedule.steps))
+            yield Run(loss, setting, seed, outcome, held_out)
+            done += 1
 
 
 def _slope(loss: Loss, alpha: float | None) -> Slope:
@@ -179,16 +225,20 @@ def _slope(loss: Loss, alpha: float | None) -> Slope:
     return partial(_preconditioned, loss, Method(alpha, rescale=True))
 
 
-def _preconditioned(network: Network, method: Method, x: Array, rows: Rows) -> tuple[float, Array]:
+def _preconditioned(
+    network: Network, method: Method, x: Array, rows: RowSelection
+) -> tuple[float, Array]:
     """Each layer's Δ over the number of rows, so that a rate means what it does for a gradient."""
     value, layers = network.signals(x, rows)
     if not all(abs(signal).max() < _LARGEST_SIGNAL for layer in layers for signal in layer):
-        return np.inf, x
+        return np.inf, x  # The run has diverged, so the direction is not used.
     deltas = []
     with CPU.active(), error_context("--precondition"):
         for inputs, derivatives in layers:
-            X, G = Stack.of(CPU, with_ones(CPU, inputs[None])), Stack.of(CPU, derivatives[None])
-            deltas.append(layer_update(X, G, method, lr=1 / len(inputs))[0].delta.ravel())
+            X = Stack.of(CPU, with_ones(CPU, inputs[None]))
+            G = Stack.of(CPU, derivatives[None])
+            update, _ = layer_update(X, G, method, lr=1 / len(inputs))
+            deltas.append(update.delta.ravel())
     return value, np.concatenate(deltas)
 
 
@@ -199,7 +249,7 @@ def checked_target(
     target, *script = targets_of(text, requested)
     if script:
         raise InputError("a path needs no script file", where=text, hint="write ark:FILE")
-    kept = grid.count // (len(grid.rates) if grid.best else 1)
+    kept = grid.count // len(grid.rates) if grid.best else grid.count
     if target.format not in CONTAINERS and kept > 1:
         cause = f"{target.format} holds one path, not {kept}"
         raise InputError(cause, where=target.path, hint="write .npz or .h5")
@@ -210,17 +260,25 @@ def checked_target(
 def save(runs: Sequence[Run], target: Target, drafts: Drafts) -> None:
     with open_output(target, drafts) as output:
         for number, run in enumerate(runs, 1):
-            group, loss = f"run{number}" if len(runs) > 1 else None, run.loss
+            group = f"run{number}" if len(runs) > 1 else None
             output.put(group, "path", run.points)
-            fields = {
-                "step": run.outcome.path.steps,
-                "loss": run.losses,
-                "lr": run.setting.lr,
-                "momentum": run.setting.momentum,
-                "batch_size": min(run.setting.batch_size or loss.rows, loss.rows),
-                "alpha": run.setting.alpha or np.nan,
-                "seed": run.seed,
-            }
-            for name, values in fields.items() if output.is_container else ():
-                output.put(group, name, np.asarray(values))
+            if output.is_container:
+                for name, values in _details(run).items():
+                    output.put(group, name, np.asarray(values))
+        loss = runs[0].loss
         output.record_settings({"formula": loss.text, "variables": ",".join(loss.variables)})
+
+
+def _details(run: Run) -> dict[str, ArrayLike]:
+    """What is saved beside a path, in a format that holds several arrays."""
+    rows = run.loss.rows
+    setting = run.setting
+    return {
+        "step": run.outcome.path.steps,
+        "loss": run.losses,
+        "lr": setting.lr,
+        "momentum": setting.momentum,
+        "batch_size": rows if setting.batch_size is None else min(setting.batch_size, rows),
+        "alpha": np.nan if setting.alpha is None else setting.alpha,
+        "seed": run.seed,
+    }

@@ -13,7 +13,7 @@ from precond_cli.fisher.panels import WritePanel
 from precond_cli.formats.base import UNNAMED, StoredArray
 from precond_cli.formats.inputs import spooled
 from precond_cli.formats.selection import listed
-from precond_cli.jobs.layouts import LAYOUTS, as_hessians, by_shape
+from precond_cli.jobs.layouts import LAYOUTS, as_hessians, layouts_that_fit
 from precond_cli.jobs.nested import NestedHessian, with_blocks_joined, with_parts_joined
 from precond_cli.jobs.runner.engine import Subject, WorkItem
 from precond_cli.jobs.runner.inputs import Inputs
@@ -57,7 +57,7 @@ class ClassifyHessians(Operation[list[Point]]):
     def _laid_out(self, H: StoredArray, inputs: Inputs) -> StoredArray:
         if isinstance(H, NestedHessian):
             return H
-        if len(by_shape(H.shape)) > 1 and not self.layout:  # The values have to decide.
+        if len(layouts_that_fit(H.shape)) > 1 and not self.layout:  # The values have to decide.
             H = inputs.cleanup.enter_context(spooled(H))
         return as_hessians(H, self.layout)
 

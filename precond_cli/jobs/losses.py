@@ -10,7 +10,9 @@ import numpy as np
 from precond_cli.errors import InputError, Notify, error_context, parameter
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.formula.tokens import plain_name, tokenize
-from precond_cli.landscape.losses.loss import Loss, checked, formula_loss
+from precond_cli.landscape.losses.columns import checked
+from precond_cli.landscape.losses.formula_loss import formula_loss
+from precond_cli.landscape.losses.loss import Loss
 from precond_cli.landscape.losses.network import Network, layer_sizes
 
 _MOST_NAMES_SHOWN = 12

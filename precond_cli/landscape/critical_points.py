@@ -9,21 +9,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from precond_cli.errors import InputError, parameter
+from precond_cli.landscape.arithmetic.budget import DEFAULT_SECONDS, Budget
 from precond_cli.landscape.arithmetic.floats import EPSILON
 from precond_cli.landscape.arithmetic.intervals import Interval
-from precond_cli.landscape.budget import DEFAULT_SECONDS, Budget
 from precond_cli.landscape.classify.matrix import Tolerances
 from precond_cli.landscape.classify.precise import without_false_continuum
-from precond_cli.landscape.exact import coordinate, guessed
 from precond_cli.landscape.examine import examine
+from precond_cli.landscape.formula.exact import coordinate, guessed_forms
 from precond_cli.landscape.formula.tokens import plain_name
-from precond_cli.landscape.losses.loss import FormulaLoss, Loss, formula_loss
+from precond_cli.landscape.losses.formula_loss import FormulaLoss, formula_loss
+from precond_cli.landscape.losses.loss import Loss
 from precond_cli.landscape.losses.network import Network
 from precond_cli.landscape.point import Kind, Point
+from precond_cli.landscape.roots.polish import Polisher
 from precond_cli.landscape.search.box import Search
 from precond_cli.landscape.search.everywhere import FIRST_REACH, Beyond, search_everywhere
 from precond_cli.landscape.search.networks import survey
-from precond_cli.landscape.search.polish import Polisher
 
 Range = tuple[float, float]
 DEFAULT_RANGE = (-FIRST_REACH, FIRST_REACH)
@@ -48,7 +49,7 @@ class CriticalPoints:
             "complete": self.complete,
             "points": [point.as_json() for point in self.points],
             "box": self.box,
-            "beyond": self.beyond and self.beyond.value,
+            "beyond": None if self.beyond is None else self.beyond.value,
             "notes": self.notes,
         }
 
@@ -75,7 +76,8 @@ def critical_points(
     if isinstance(loss, str):
         loss = formula_loss(loss, variables, data or {})
     if at is not None:
-        point = examine(loss, at, Tolerances(gradient=gradient_tolerance).gradient)
+        tolerances = Tolerances(gradient=gradient_tolerance)  # This checks it.
+        point = examine(loss, at, tolerances.gradient)
         return _result(loss, [point], complete=False, box=None)
     if gradient_tolerance is not None:
         raise InputError(f"{parameter('gradient_tolerance')} does not apply to a search")
@@ -95,10 +97,15 @@ def critical_points(
     return result
 
 
+def _as_box(ranges: tuple[Range, ...]) -> Interval:
+    low, high = np.array(ranges).T
+    return Interval(low, high)
+
+
 def _survey_network(
     loss: Network, ranges: tuple[Range, ...], seconds: float, seed: int
 ) -> CriticalPoints:
-    found, lowest = survey(loss, Interval(*np.array(ranges).T), seconds, seed)
+    found, lowest = survey(loss, _as_box(ranges), seconds, seed)
     notes = ["points with the same loss and the same signs of eigenvalues are listed once"]
     has_minimum = any(point.kind is Kind.MINIMUM for point in found)
     lowest_found = min((point.value or 0 for point in found), default=math.inf)
@@ -113,9 +120,8 @@ def _survey_network(
 def _search_box(
     loss: FormulaLoss, ranges: tuple[Range, ...], seconds: float, seed: int
 ) -> CriticalPoints:
-    box = Interval(*np.array(ranges).T)
-    _, is_undefined = loss.domain(box.reshape(1, -1))
-    if is_undefined[0]:
+    box = _as_box(ranges)
+    if loss.domain(box.reshape(1, -1)).undefined.all():
         hint = f"change {parameter('box')}"
         raise InputError("the loss is undefined everywhere in the box", hint=hint)
     # An edge such as π was rounded to a float, perhaps inwards.
@@ -158,20 +164,35 @@ def _result(
     )
 
 
+def _loss_then_place(point: Point) -> list[float]:
+    """A sort key. It has 10 digits, so that rounding does not order points of equal loss."""
+    figures = [point.value or 0, *(point.at or ())]
+    return [float(f"{figure:.10g}") for figure in figures]
+
+
 def _finished(loss: Loss, points: list[Point]) -> tuple[Point, ...]:
     """In order, and with what is worked out only for the points that are kept."""
-    points.sort(key=lambda p: [float(f"{v:.10g}") for v in (p.value or 0, *(p.at or ()))])
+    points.sort(key=_loss_then_place)
     if not (isinstance(loss, FormulaLoss) and loss.stationary.affords_precision):
         return tuple(points)
     budget = Budget(_FINISHING_SECONDS)
     for i, point in enumerate(points):
         if budget.exhausted:
             break
-        points[i] = point = without_false_continuum(loss, point, budget)
-        forms = None if point.exact or not point.smooth else guessed(point.at or ())
-        if forms and Polisher(loss.stationary, budget).is_root([*map(coordinate, forms)]):
-            points[i] = replace(point, exact=forms)
+        point = without_false_continuum(loss, point, budget)
+        points[i] = _with_exact_forms(loss, point, budget)
     return tuple(points)
+
+
+def _with_exact_forms(loss: FormulaLoss, point: Point, budget: Budget) -> Point:
+    """With coordinates such as 4/3, if its floats suggest some at which the gradient vanishes."""
+    if point.exact or not point.smooth:
+        return point
+    forms = guessed_forms(point.at or ())
+    if not forms:
+        return point
+    is_root = Polisher(loss.stationary, budget).is_root([coordinate(form) for form in forms])
+    return replace(point, exact=forms) if is_root else point
 
 
 def box_ranges(loss: Loss, box: Range | Mapping[str, Range]) -> tuple[Range, ...]:

@@ -12,11 +12,11 @@ import numpy as np
 from precond_cli.errors import InputError, NumericalError
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.examine import examine
-from precond_cli.landscape.losses.loss import ALL_ROWS, Loss, Rows
+from precond_cli.landscape.losses.loss import ALL_ROWS, Loss, RowSelection
 from precond_cli.landscape.point import ESCAPE_STEPS, Basis, Kind, Point, numbers, unit
 
 # From a point and some rows of the data, to their loss and the g of the update.
-Slope = Callable[[Array, Rows], tuple[float, Array]]
+Slope = Callable[[Array, RowSelection], tuple[float, Array]]
 
 _RUNAWAY = 1e12  # Times the size of the start.
 _ROUNDING = 1e-15
@@ -25,6 +25,8 @@ _VANISHED = "the gradient vanished"
 _MAX_ESCAPES = 100
 MAX_KEPT = 20_000
 _MAX_KEPT_ROWS = 10**8  # The loss along the path takes all the rows at each point that is kept.
+MIN_KEPT = 200
+_START_DRAWS = 200
 
 
 class Stop(StrEnum):
@@ -68,16 +70,21 @@ class Path:
     """Every point of a short run, and evenly spaced ones of a long run."""
 
     def __init__(self, start: Array, most: int) -> None:
-        self.steps, self.points = [0], [start]
-        self._most, self._stride = most, 1
+        self.steps = [0]
+        self.points = [start]
+        self._most = most
+        self._stride = 1  # The steps between the points that are kept for good.
 
     def add(self, step: int, x: Array) -> None:
         """The latest point is always kept, so that the path ends where the run does."""
-        if self.steps[-1] % self._stride:
-            del self.steps[-1], self.points[-1]
-        elif len(self.steps) > self._most and self.steps[-1] % (2 * self._stride) == 0:
+        latest = self.steps[-1]
+        if latest % self._stride != 0:  # It was kept only for being the latest.
+            self.steps.pop()
+            self.points.pop()
+        elif len(self.steps) > self._most and latest % (2 * self._stride) == 0:
             self._stride *= 2
-            self.steps, self.points = self.steps[::2], self.points[::2]
+            self.steps = self.steps[::2]
+            self.points = self.points[::2]
         self.steps.append(step)
         self.points.append(x)
 
@@ -107,20 +114,22 @@ class Outcome:
     @property
     def sharpness(self) -> float | None:
         """The Hessian's largest eigenvalue."""
-        return next(iter(self.final.eigenvalues), None)
+        return self.final.eigenvalues[0] if self.final.eigenvalues else None
 
 
 def updates_per_epoch(rows: int, batch_size: int | None) -> int:
     return math.ceil(rows / batch_size) if batch_size else 1
 
 
-def minibatches(rows: int, size: int | None, rng: np.random.Generator) -> Iterator[Rows]:
+def minibatches(rows: int, size: int | None, rng: np.random.Generator) -> Iterator[RowSelection]:
     """Without end. Each epoch has every row once, in a new order; its last batch may be short."""
-    while size is None or size >= rows:
-        yield ALL_ROWS
     while True:
-        order = rng.permutation(rows)
-        yield from (order[first : first + size] for first in range(0, rows, size))
+        if size is None or size >= rows:
+            yield ALL_ROWS
+        else:
+            order = rng.permutation(rows)
+            for first in range(0, rows, size):
+                yield order[first : first + size]
 
 
 def _lost_in_rounding(move: Array, x: Array) -> bool:
@@ -130,24 +139,32 @@ def _lost_in_rounding(move: Array, x: Array) -> bool:
 
 
 class Descent:
+    """One run, from its start to the verdict on where it stops."""
+
     def __init__(
         self, loss: Loss, slope: Slope, start: Array, schedule: Schedule, rng: np.random.Generator
     ) -> None:
-        if not np.isfinite(loss.values(start[None])[0]):
+        if not np.isfinite(loss.value_at(start)):
             raise InputError("the loss is undefined, or far too large, at the start")
-        self.loss, self.slope, self.schedule = loss, slope, schedule
+        self.loss = loss
+        self.slope = slope
+        self.schedule = schedule
         self.batches = minibatches(loss.rows, schedule.batch_size, rng)
         self.batch = next(self.batches)
         self.per_epoch = updates_per_epoch(loss.rows, schedule.batch_size)
-        self.path = Path(start, min(schedule.kept, max(200, _MAX_KEPT_ROWS // (loss.rows or 1))))
+        affordable_points = max(MIN_KEPT, _MAX_KEPT_ROWS // max(loss.rows, 1))
+        self.path = Path(start, most=min(schedule.kept, affordable_points))
         self.escapes: list[Departure] = []
         self.bound = _RUNAWAY * max(1, abs(start).max())
-        self.step, self.seconds = 0, 0.0
+        self.step = 0
+        self.seconds = 0.0
         self._begin_at(start)
 
     def _begin_at(self, x: Array) -> None:
-        self.x, self.velocity = x, np.zeros_like(x)
-        self.tolerance, self.steepest = self.schedule.tolerance, 0.0
+        self.x = x
+        self.velocity = np.zeros_like(x)
+        self.tolerance = self.schedule.tolerance
+        self.steepest = 0.0  # The largest entry of any gradient so far.
 
     @np.errstate(all="ignore")
     def run(self, on_step: Callable[[int], None] = lambda step: None) -> Outcome:
@@ -156,18 +173,25 @@ class Descent:
             stopped, reason = self._advance(on_step)
             self.seconds += time.perf_counter() - began
             at_rest = stopped in (Stop.CONVERGED, Stop.STALLED)
-            enough = self.schedule.stop_gradient if stopped is Stop.SMALL_GRADIENT else None
-            point = described(self.loss, self.x, enough, look_around=at_rest)
+            tolerated = self.schedule.stop_gradient if stopped is Stop.SMALL_GRADIENT else None
+            point = _verdict_at(self.loss, self.x, tolerated, look_around=at_rest)
             if at_rest:
                 point = self._resting_place(point, stopped)
                 if point.kind is Kind.NOT_CRITICAL and stopped is Stop.CONVERGED:
-                    self.tolerance *= min(self.tolerance, 1e-3)  # It was only a plateau.
+                    # It was only a plateau, so go on with a far tighter tolerance.
+                    self.tolerance *= min(self.tolerance, 1e-3)
                     continue
                 stopped, reason = self._explain(point, reason)
-                if stopped in (Stop.SADDLE, Stop.MAXIMUM) and self._escape(point):
+                if stopped in (Stop.SADDLE, Stop.MAXIMUM) and self._try_escape(point):
                     continue
             return Outcome(
-                stopped, reason, point, self.path, self.escapes, self.per_epoch, self.seconds
+                stopped=stopped,
+                reason=reason,
+                final=point,
+                path=self.path,
+                escapes=self.escapes,
+                updates_per_epoch=self.per_epoch,
+                seconds=self.seconds,
             )
 
     def _advance(self, on_step: Callable[[int], None]) -> tuple[Stop, str]:
@@ -176,8 +200,10 @@ class Descent:
         Small batches can leave a point where only their mean gradient vanishes, so rest must
         last for a whole epoch.
         """
-        lr, momentum = self.schedule.lr, self.schedule.momentum
-        calm = still = 0
+        lr = self.schedule.lr
+        momentum = self.schedule.momentum
+        calm = 0  # Updates in a row whose gradient and momentum were within the tolerance.
+        still = 0  # Updates in a row that were too small to change the point.
         while True:
             value, g = self.slope(self.x, self.batch)
             if not math.isfinite(value):
@@ -192,33 +218,40 @@ class Descent:
             velocity = carried - lr * g
             self.steepest = max(self.steepest, steepness)
             push = max(steepness, abs(carried).max() / lr)
-            calm = calm + 1 if push < self.tolerance * min(1, self.steepest) else 0
-            still = still + 1 if _lost_in_rounding(lr * abs(g) + abs(carried), self.x) else 0
+            is_calm = push < self.tolerance * min(1, self.steepest)
+            is_still = _lost_in_rounding(lr * abs(g) + abs(carried), self.x)
+            calm = calm + 1 if is_calm else 0
+            still = still + 1 if is_still else 0
             if calm >= self.per_epoch:
                 return Stop.CONVERGED, _VANISHED
             if still >= self.per_epoch:
                 return Stop.STALLED, "the steps are too small to move the point"
             if self.step >= self.schedule.steps:
                 return Stop.OUT_OF_STEPS, "it had not come to rest"
-            if not abs(self.x + velocity).max() <= self.bound:
+            moved = self.x + velocity
+            if not abs(moved).max() <= self.bound:  # NaN fails this too.
                 return Stop.DIVERGED, f"the next step would take a variable past ±{self.bound:.3g}"
-            self.x, self.velocity = self.x + velocity, velocity
+            self.x = moved
+            self.velocity = velocity
             self._count_step()
             on_step(self.step)
 
     def _has_small_gradient(self, g: Array) -> bool:
-        """That of all the data, so with small batches it is looked at once an epoch."""
-        if self.schedule.stop_gradient is None or self.step % self.per_epoch:
+        """It is that of all the data, so with small batches it is looked at once an epoch."""
+        if self.schedule.stop_gradient is None or self.step % self.per_epoch != 0:
             return False
-        if self.per_epoch > 1 or self.slope != self.loss.value_and_gradient:
-            g = self.loss.value_and_gradient(self.x)[1]
+        is_whole_gradient = self.per_epoch == 1 and self.slope == self.loss.value_and_gradient
+        if not is_whole_gradient:
+            _, g = self.loss.value_and_gradient(self.x)
         return bool(np.linalg.norm(g) < self.schedule.stop_gradient)
 
     def _count_step(self) -> None:
-        self.step, self.batch = self.step + 1, next(self.batches)
+        self.step += 1
+        self.batch = next(self.batches)
         self.path.add(self.step, self.x)
 
     def _resting_place(self, point: Point, stopped: Stop) -> Point:
+        """The critical point beside `point`, if the run has reached that one."""
         if point.nearby is None:
             return point
         gap = abs(self.x - np.array(point.nearby.at)).max()
@@ -228,13 +261,16 @@ class Descent:
     def _explain(self, point: Point, reason: str) -> tuple[Stop, str]:
         if not point.smooth and point.gradient is None:
             return Stop.STALLED, "the loss has a kink here"
-        return (
-            (_STOP_AT[point.kind], _VANISHED) if point.kind in _STOP_AT else (Stop.STALLED, reason)
-        )
+        if point.kind in _STOP_AT:
+            return _STOP_AT[point.kind], _VANISHED
+        return Stop.STALLED, reason
 
-    def _escape(self, point: Point) -> bool:
-        spent = self.step >= self.schedule.steps or len(self.escapes) >= _MAX_ESCAPES
-        lower = step_off(self.loss, point) if self.schedule.escape and not spent else None
+    def _try_escape(self, point: Point) -> bool:
+        """Step off this point if that is wanted and possible, and say whether it was."""
+        is_spent = self.step >= self.schedule.steps or len(self.escapes) >= _MAX_ESCAPES
+        if not self.schedule.escape or is_spent:
+            return False
+        lower = _step_off(self.loss, point)
         if lower is None:
             return False
         self.escapes.append(Departure(self.step, point))
@@ -243,37 +279,43 @@ class Descent:
         return True
 
 
-_DRAWS = 200
-
-
 def random_start(loss: Loss, rng: np.random.Generator) -> Array:
     """A random point where the loss is defined."""
-    for _ in range(_DRAWS):
+    for _ in range(_START_DRAWS):
         start = loss.random_point(rng)
-        if np.isfinite(loss.values(start[None])[0]):
+        if np.isfinite(loss.value_at(start)):
             return start
     raise InputError("the loss is undefined at every random start", hint="give --start")
 
 
-def described(loss: Loss, x: Array, enough: float | None, *, look_around: bool) -> Point:
-    """The verdict on x. A run that diverged can end where there is none to be had."""
+def _verdict_at(
+    loss: Loss, x: Array, gradient_tolerance: float | None, *, look_around: bool
+) -> Point:
+    """A run that diverged can end where x cannot be examined. The reason then says why."""
     try:
-        return examine(loss, x, enough, look_around=look_around)
+        return examine(loss, x, gradient_tolerance, look_around=look_around)
     except (InputError, NumericalError) as error:
-        value = float(loss.values(x[None])[0])
-        finite = value if math.isfinite(value) else None
-        return Point(numbers(x), finite, Kind.NOT_CRITICAL, Basis.NUMERICAL, error.cause)
+        value = loss.value_at(x)
+        return Point(
+            at=numbers(x),
+            value=value if math.isfinite(value) else None,
+            kind=Kind.NOT_CRITICAL,
+            basis=Basis.NUMERICAL,
+            reason=error.cause,
+        )
 
 
-def step_off(loss: Loss, point: Point) -> Array | None:
+def _step_off(loss: Loss, point: Point) -> Array | None:
     """A lower point close to a saddle or a maximum, if floats can hold one."""
-    at, way = np.array(point.at), point.way_out
+    at = np.array(point.at)
+    way = point.way_out
     if way and way.step:
         lower = at + way.step * np.array(way.direction)
         return lower if (lower != at).any() else None
-    # The most negative curvature first. A flat maximum may have none, and falls along a blend.
+    # The most negative curvature first. A flat maximum may have none, so try a random way too.
     axes = np.eye(len(at)) if point.hessian is None else np.linalg.eigh(point.hessian).eigenvectors
-    blend = np.random.default_rng(0).normal(size=len(at))
-    directions = np.array([unit(axes[:, 0]), unit(blend)])
+    random_way = np.random.default_rng(0).normal(size=len(at))
+    directions = np.array([unit(axes[:, 0]), unit(random_way)])
     tries = at + np.concatenate([step * directions for step in ESCAPE_STEPS])
-    return next(iter(tries[loss.values(tries) < loss.values(at[None])]), None)
+    lower_tries = tries[loss.values(tries) < loss.value_at(at)]
+    return lower_tries[0] if len(lower_tries) else None

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import sympy
 
+from precond_cli.landscape.arithmetic.budget import Budget
 from precond_cli.landscape.arithmetic.intervals import Interval, enclose
-from precond_cli.landscape.arithmetic.precise import Precise, compute, exact, floats
+from precond_cli.landscape.arithmetic.precise import Precise, evaluate_precisely, exact, floats
 from precond_cli.landscape.arithmetic.series import SeriesAlgebra
-from precond_cli.landscape.budget import Budget
-from precond_cli.landscape.losses.loss import formula_loss
+from precond_cli.landscape.losses.formula_loss import formula_loss
 
 X, Y = sympy.symbols("x y", real=True)
 NAMES = {
@@ -55,7 +55,7 @@ def test_derivatives_match_sympy(seed):
     loss, point = formula_loss(text, "xy", {}), np.array([rng.uniform(-2, 2) for _ in "xy"])
     with mpmath.workprec(400):
         truth = oracle(text)(*map(mpmath.mpf, point))
-        precise = compute(loss.slopes.with_jacobian, exact(point))
+        precise = evaluate_precisely(loss.slopes.with_jacobian, exact(point))
         for ours, theirs in zip(precise, truth[1:], strict=True):
             assert abs(mpmath.mpf(ours.raw) - theirs) < 1e-100
     value, gradient = loss.value_and_gradient(point)
@@ -79,7 +79,7 @@ def test_intervals_enclose_sampled_values(seed):
                 if not np.isfinite(loss.values(point[None])[0]):
                     continue
                 # In high precision, so that an error of one rounding would show.
-                values = compute(program, exact(np.clip(point, *boxes.pick(i))))
+                values = evaluate_precisely(program, exact(np.clip(point, *boxes.pick(i))))
                 for value, low, high in zip(values, *bounds.pick(i), strict=True):
                     assert float(low) <= mpmath.mp.make_mpf(value.raw) <= float(high), text
 
@@ -116,5 +116,5 @@ def test_a_loss_over_data_is_the_mean_of_its_rows(text):
     assert value == pytest.approx((singles[0][0] + singles[1][0]) / 2)
     np.testing.assert_allclose(gradient, (singles[0][1] + singles[1][1]) / 2)
     bounds = enclose(loss.value_program, Interval(point[None], point[None]), loss.columns)
-    truth = float(compute(loss.value_program, exact(point), loss.columns)[0])
+    truth = float(evaluate_precisely(loss.value_program, exact(point), loss.columns)[0])
     assert bounds.low[0, 0] <= truth <= bounds.high[0, 0]

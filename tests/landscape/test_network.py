@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from precond_cli import critical_points
-from precond_cli.landscape.losses.loss import formula_loss
+from precond_cli.landscape.losses.formula_loss import formula_loss
 from precond_cli.landscape.losses.network import Network
 
 RNG = np.random.default_rng(0)

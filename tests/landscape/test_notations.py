@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from precond_cli import InputError, critical_points
-from precond_cli.landscape.losses.loss import formula_loss
+from precond_cli.landscape.losses.formula_loss import formula_loss
 from tests.truth import ROOT
 
 LINES = (ROOT / "tests/data/formulas.tsv").read_text("utf-8").splitlines()

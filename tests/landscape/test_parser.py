@@ -7,7 +7,7 @@ from precond_cli import InputError, critical_points
 from precond_cli.landscape.formula.grammar import MAX_DEPTH
 from precond_cli.landscape.formula.parser import MAX_VARIABLES
 from precond_cli.landscape.formula.tokens import MAX_LENGTH
-from precond_cli.landscape.losses.loss import formula_loss
+from precond_cli.landscape.losses.formula_loss import formula_loss
 
 A, B = 0.7, 1.3
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from precond_cli import critical_points
-from precond_cli.landscape.losses.loss import formula_loss
+from precond_cli.landscape.losses.formula_loss import formula_loss
 
 LOG_SUM = "log(exp(w)+exp(2000-w))"
 SCALING_LAW = (406.4 * 0.34 / (410.7 * 0.28 * 6e-21**0.28)) ** (1 / 0.62)

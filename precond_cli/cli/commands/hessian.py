@@ -15,6 +15,7 @@ from precond_cli.display.pictures import drawing
 from precond_cli.errors import ExitCode, InputError, error_context
 
 if TYPE_CHECKING:
+    from precond_cli.jobs.losses import LossSource
     from precond_cli.jobs.runner.batch import Job
     from precond_cli.landscape.point import Kind
 
@@ -117,7 +118,6 @@ def hessian(
     report_options: options.ReportOptions,
 ) -> None:
     """Find and classify the critical points of a loss, or classify dumped Hessians."""
-    from precond_cli.cli.reports.hessian import show_result
     from precond_cli.landscape.point import Kind
 
     source = loss_group.source(context)
@@ -126,62 +126,108 @@ def hessian(
     figures.check_plot(plot, force=force, inputs=[source.data, matrix, gradient, at])
     report = report_options.report()
     if matrix is not None:
-        if any(vars(source).values()) or at or box or budget:
+        has_loss = any(vars(source).values())
+        if has_loss or at or box or budget:
             raise InputError("--matrix takes the place of a loss and of its options")
-        options.require_one_stdin(matrix, gradient)
-        resources = resource_options.resources()
-        from precond_cli.jobs.hessian import ClassifyHessians
-        from precond_cli.jobs.runner.batch import Job
-        from precond_cli.jobs.runner.tasks import paired_tasks
-        from precond_cli.landscape.classify.matrix import Tolerances
-
-        operation = ClassifyHessians(Tolerances(zero_tolerance, gradient_tolerance), layout)
-        job = Job(operation, paired_tasks(matrix, gradient), resources)
-        kinds = _classify_dumps(job, matrix, report, plot, force)
-    else:
-        given = (
+        job = _dump_job(
+            matrix,
             gradient,
-            layout,
-            zero_tolerance,
-            resource_options.threads,
-            resource_options.max_memory,
-        )
-        wants_gpu = resource_options.device not in ("auto", "cpu")
-        if any(value is not None for value in given) or wants_gpu:
-            flags = "--gradient, --layout, --zero-tolerance, --device, --threads and --max-memory"
-            raise InputError(f"{flags} apply only to --matrix")
-        from precond_cli.jobs.losses import load_loss
-        from precond_cli.landscape.budget import DEFAULT_SECONDS
-        from precond_cli.landscape.critical_points import box_ranges, critical_points
-
-        loss = load_loss(source, notify)
-        limits = loss_options.box_limits(box or (), loss)
-        with error_context("--box"):
-            ranges = box_ranges(loss, limits)
-        result = critical_points(
-            loss,
-            box=limits,
-            at=None if at is None else loss_options.point_values(at, loss, "--at"),
-            budget=DEFAULT_SECONDS if budget is None else budget,
-            seed=seed,
+            resource_options,
+            layout=layout,
+            zero_tolerance=zero_tolerance,
             gradient_tolerance=gradient_tolerance,
         )
-        report.record(result.as_json())
-        show_result(report, loss, result)
-        kinds = Counter(point.kind for point in result.points)
-        if plot is not None:
-            from precond_cli.cli.plots.landscape import draw_result
-            from precond_cli.formats.storage.atomic import Drafts
-
-            with Drafts(force=force) as drafts, drawing(plot, drafts) as figure:
-                draw_result(figure, loss, result, ranges if box else None)
+        kinds = _classify_dumps(job, report, title=matrix, plot=plot, force=force)
+    else:
+        _refuse_dump_options([gradient, layout, zero_tolerance], resource_options)
+        kinds = _classify_loss(
+            source,
+            report,
+            at=at,
+            box=box,
+            budget=budget,
+            seed=seed,
+            gradient_tolerance=gradient_tolerance,
+            plot=plot,
+            force=force,
+        )
     if expect is not None:
-        _check(kinds, expect)
+        _require_only(expect, kinds)
+
+
+def _refuse_dump_options(values: list[object], resource_options: options.ResourceOptions) -> None:
+    limits = [resource_options.threads, resource_options.max_memory]
+    wants_gpu = resource_options.device not in ("auto", "cpu")
+    if wants_gpu or any(value is not None for value in (*values, *limits)):
+        flags = "--gradient, --layout, --zero-tolerance, --device, --threads and --max-memory"
+        raise InputError(f"{flags} apply only to --matrix")
+
+
+def _classify_loss(
+    source: "LossSource",
+    report: Report,
+    *,
+    at: str | None,
+    box: list[str] | None,
+    budget: float | None,
+    seed: int,
+    gradient_tolerance: float | None,
+    plot: str | None,
+    force: bool,
+) -> "Counter[Kind]":
+    """Report a loss's critical points, or the point `at`, and count their kinds."""
+    from precond_cli.cli.reports.hessian import show_result
+    from precond_cli.jobs.losses import load_loss
+    from precond_cli.landscape.arithmetic.budget import DEFAULT_SECONDS
+    from precond_cli.landscape.critical_points import box_ranges, critical_points
+
+    loss = load_loss(source, notify)
+    limits = loss_options.box_limits(box or (), loss)
+    with error_context("--box"):
+        ranges = box_ranges(loss, limits)
+    result = critical_points(
+        loss,
+        box=limits,
+        at=None if at is None else loss_options.point_values(at, loss, "--at"),
+        budget=DEFAULT_SECONDS if budget is None else budget,
+        seed=seed,
+        gradient_tolerance=gradient_tolerance,
+    )
+    report.record(result.as_json())
+    show_result(report, loss, result)
+    if plot is not None:
+        from precond_cli.cli.plots.landscape import draw_result
+        from precond_cli.formats.storage.atomic import Drafts
+
+        with Drafts(force=force) as drafts, drawing(plot, drafts) as figure:
+            draw_result(figure, loss, result, ranges if box else None)
+    return Counter(point.kind for point in result.points)
+
+
+def _dump_job(
+    matrix: str,
+    gradient: str | None,
+    resource_options: options.ResourceOptions,
+    *,
+    layout: str | None,
+    zero_tolerance: float | None,
+    gradient_tolerance: float | None,
+) -> "Job":
+    from precond_cli.jobs.hessian import ClassifyHessians
+    from precond_cli.jobs.runner.batch import Job
+    from precond_cli.jobs.runner.tasks import paired_tasks
+    from precond_cli.landscape.classify.matrix import Tolerances
+
+    options.require_one_stdin(matrix, gradient)
+    resources = resource_options.resources()
+    tolerances = Tolerances(zero=zero_tolerance, gradient=gradient_tolerance)
+    return Job(ClassifyHessians(tolerances, layout), paired_tasks(matrix, gradient), resources)
 
 
 def _classify_dumps(
-    job: "Job", matrix: str, report: Report, plot: str | None, force: bool
+    job: "Job", report: Report, *, title: str, plot: str | None, force: bool
 ) -> "Counter[Kind]":
+    """Report the verdict on each dumped Hessian, and count their kinds."""
     from precond_cli.cli.reports.dumps import DumpReporter
     from precond_cli.jobs.runner.batch import run_job
 
@@ -193,7 +239,7 @@ def _classify_dumps(
         from precond_cli.formats.storage.atomic import Drafts
 
         with Drafts(force=force) as drafts, drawing(plot, drafts) as figure:
-            axes = figure.add_subplot(title=printable(matrix))
+            axes = figure.add_subplot(title=printable(title))
             shown = [
                 (f"{printable(label)}: {point.kind.value}", point.eigenvalues)
                 for label, point in reporter.first_points
@@ -202,7 +248,7 @@ def _classify_dumps(
     return reporter.kinds
 
 
-def _check(kinds: "Counter[Kind]", expected: str) -> None:
+def _require_only(expected: str, kinds: "Counter[Kind]") -> None:
     if set(kinds) != {expected}:
         found = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no point"
         print(f"precond: expected {expected}, found {found}", file=sys.stderr)

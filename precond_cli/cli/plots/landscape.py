@@ -1,7 +1,7 @@
 """Pictures of a loss and its critical points."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -16,17 +16,32 @@ from precond_cli.landscape.losses.loss import Loss
 from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.search.continua import trace
 
+
+class _Style(NamedTuple):
+    marker: str
+    colour: str
+
+
 _STYLES = {
-    Kind.MINIMUM: ("o", "#0072b2"),
-    Kind.SADDLE: ("X", "#d55e00"),
-    Kind.MAXIMUM: ("^", "#009e73"),
-    Kind.NOT_CRITICAL: ("s", "#555555"),
-    Kind.NOT_DIFFERENTIABLE: ("D", "#cc79a7"),
-    Kind.UNDECIDED: ("P", "#e69f00"),
+    Kind.MINIMUM: _Style("o", "#0072b2"),
+    Kind.SADDLE: _Style("X", "#d55e00"),
+    Kind.MAXIMUM: _Style("^", "#009e73"),
+    Kind.NOT_CRITICAL: _Style("s", "#555555"),
+    Kind.NOT_DIFFERENTIABLE: _Style("D", "#cc79a7"),
+    Kind.UNDECIDED: _Style("P", "#e69f00"),
 }
-_GRID = 241
-_MAX_ARROWS = 60
+_CURVE_POINTS = 2001
+_GRID = 241  # Points along each side of a map.
+_CONTOURS = 17
+_GREYS = 150  # Of the colour map's 256, since the darkest would hide the markers.
+_CROWD = 60  # From this many points on, markers and arrows are smaller.
+_MAX_ARROWS = 600
 _MAX_TITLE = 70
+
+
+def drawable(losses: Array) -> Array:
+    """With NaN, which leaves a gap, for values so large that Matplotlib would overflow."""
+    return np.where(abs(losses) < 1e300, losses, np.nan)
 
 
 def title_of(loss: Loss) -> str:
@@ -46,11 +61,12 @@ def draw_result(
         else:
             _draw_ratios(axes, points)
         return
-    view = (
-        ranges
-        or (result.box and _around(points, len(loss.variables)))
-        or [(x - 2 - abs(x) / 4, x + 2 + abs(x) / 4) for x in points[0].at or ()]
-    )
+    if ranges:
+        view = ranges
+    elif result.box is None:  # One point was examined.
+        view = [(x - 2 - abs(x) / 4, x + 2 + abs(x) / 4) for x in points[0].at or ()]
+    else:
+        view = _around(points, len(loss.variables))
     if len(view) == 1:
         draw_curve(axes, loss, view[0], [point.value or 0 for point in points])
         places = np.array([[*(point.at or ()), point.value] for point in points])
@@ -65,8 +81,10 @@ def draw_result(
 def _around(points: Sequence[Point], variables: int) -> list[Range]:
     """The usual box, or a wider one that shows every point."""
     places = np.reshape([point.at for point in points], (-1, variables))
-    low, high = places.min(axis=0, initial=0), places.max(axis=0, initial=0)
-    if max(-low.min(), high.max()) <= DEFAULT_RANGE[1]:
+    low = places.min(axis=0, initial=0)
+    high = places.max(axis=0, initial=0)
+    _, usual_reach = DEFAULT_RANGE
+    if max(-low.min(), high.max()) <= usual_reach:
         return [DEFAULT_RANGE] * variables
     margin = np.maximum(0.3 * (high - low), 0.15 * (high - low).max())
     return list(zip(low - margin, high + margin, strict=True))
@@ -74,37 +92,59 @@ def _around(points: Sequence[Point], variables: int) -> list[Range]:
 
 def draw_curve(axes: Axes, loss: Loss, view: Range, heights: Sequence[float] = ()) -> None:
     """A loss of one variable. Steep walls and poles are cut off, so that `heights` stand out."""
-    x = np.linspace(*view, 2001)
-    y = loss.values(x[:, None])
-    y[~(abs(y) < 1e300)] = np.nan
-    if np.isfinite(y).any():
-        usual = np.nanquantile(y, [0.05, 0.95])
-        low, high = (min(heights), max(heights)) if len(set(heights)) > 1 else usual
-        low, high = min([low, *heights]), max([high, *heights])
-        if (span := high - low) > 1e-12 * abs(high):
-            low, high = max(np.nanmin(y), low - span), min(np.nanmax(y), high + span)
-            axes.set_ylim(low - 0.1 * span, high + 0.1 * span)
-            y[1:][abs(np.diff(y)) > 3 * (high - low)] = np.nan
+    x = np.linspace(*view, _CURVE_POINTS)
+    y = drawable(loss.values(x[:, None]))
+    shown = _shown_heights(y, heights)
+    if shown is not None:
+        axes.set_ylim(shown.low - shown.margin, shown.high + shown.margin)
+        is_after_pole = abs(np.diff(y)) > 3 * (shown.high - shown.low)
+        y[1:][is_after_pole] = np.nan
     axes.plot(x, y, color="#333333")
     axes.set(xlabel=loss.variables[0], ylabel="loss", xlim=view)
 
 
+class _Heights(NamedTuple):
+    low: float
+    high: float
+    margin: float
+
+
+def _shown_heights(y: Array, heights: Sequence[float]) -> _Heights | None:
+    """The span of `heights`, and as much again on each side where y goes there. None if flat."""
+    if not np.isfinite(y).any():
+        return None
+    wanted = list(heights)
+    if len(set(heights)) <= 1:  # They span nothing, so take in the usual values too.
+        wanted.extend(np.nanquantile(y, [0.05, 0.95]))
+    low = min(wanted)
+    high = max(wanted)
+    span = high - low
+    if not span > 1e-12 * abs(high):
+        return None
+    return _Heights(
+        low=max(np.nanmin(y), low - span), high=min(np.nanmax(y), high + span), margin=0.1 * span
+    )
+
+
 def draw_contours(axes: Axes, loss: Loss, view: Sequence[Range]) -> None:
     """A loss of two variables. The levels follow its quantiles, so that valleys show too."""
-    x, y = np.meshgrid(*(np.linspace(*limits, _GRID) for limits in view))
+    x_range, y_range = view
+    x, y = np.meshgrid(np.linspace(*x_range, _GRID), np.linspace(*y_range, _GRID))
     z = loss.values(np.column_stack([x.ravel(), y.ravel()])).reshape(x.shape)
-    heights = np.ma.masked_where(~(abs(z) < 1e300), z)
+    heights = np.ma.masked_invalid(drawable(z))
     if heights.count():
-        levels = np.unique(np.quantile(heights.compressed(), np.linspace(0, 1, 17) ** 1.5))
+        quantiles = np.linspace(0, 1, _CONTOURS) ** 1.5  # Closer together at the bottom.
+        levels = np.unique(np.quantile(heights.compressed(), quantiles))
         if len(levels) > 1:
-            shades = BoundaryNorm(levels, 150)
+            shades = BoundaryNorm(levels, ncolors=_GREYS)
             filled = axes.contourf(x, y, heights, levels, cmap="Greys", norm=shades)
             axes.contour(
                 x, y, heights, levels[1:-1], colors="#777777", linewidths=0.4, linestyles="-"
             )
             axes.figure.colorbar(filled, ax=axes, label="loss", format="{x:.3g}")
-    axes.set(xlabel=loss.variables[0], ylabel=loss.variables[1], xlim=view[0], ylim=view[1])
-    if 0.3 < np.ptp(view[0]) / np.ptp(view[1]) < 3:
+    x_name, y_name = loss.variables
+    axes.set(xlabel=x_name, ylabel=y_name, xlim=x_range, ylim=y_range)
+    if 0.3 < np.ptp(x_range) / np.ptp(y_range) < 3:
         axes.set_aspect("equal")
 
 
@@ -116,30 +156,49 @@ def _draw_continua(axes: Axes, loss: Loss, points: list[Point], view: Sequence[R
     values = loss.values(dots)
     for level in {point.value or 0 for point in curves}:
         kinds = {point.kind for point in curves if point.value == level}
-        colour = _STYLES[kinds.pop() if len(kinds) == 1 else Kind.NOT_CRITICAL][1]
-        axes.plot(*dots[np.isclose(values, level, 1e-7, 1e-9)].T, ".", color=colour, markersize=2)
+        kind = kinds.pop() if len(kinds) == 1 else Kind.NOT_CRITICAL  # Grey for a mixture.
+        x, y = dots[np.isclose(values, level, rtol=1e-7, atol=1e-9)].T
+        axes.plot(x, y, ".", color=_STYLES[kind].colour, markersize=2)
 
 
 def _draw_escapes(axes: Axes, points: list[Point], places: Array) -> None:
     saddles = [(point.escape, at) for point, at in zip(points, places, strict=True) if point.escape]
     spans = np.array([np.ptp(axes.get_xlim()), np.ptp(axes.get_ylim())])
-    length = 0.1 if len(saddles) <= 8 else 0.05 if len(saddles) <= _MAX_ARROWS else 0.025
-    arrow = {"arrowstyle": "-|>", "color": _STYLES[Kind.SADDLE][1], "linewidth": 1.6, "shrinkB": 0}
-    for escape, at in saddles[: 10 * _MAX_ARROWS]:
-        direction = np.array([*escape, 0][:2])
+    length = _arrow_length(len(saddles))
+    colour = _STYLES[Kind.SADDLE].colour
+    style = {"arrowstyle": "-|>", "color": colour, "linewidth": 1.6, "shrinkB": 0}
+    for escape, at in saddles[:_MAX_ARROWS]:
+        # On the curve of one variable, the arrow is level.
+        direction = np.array(escape if len(escape) == 2 else (*escape, 0))
         tip = at + direction * length / np.linalg.norm(direction / spans)
-        axes.annotate(
-            "", tuple(tip), tuple(at), arrowprops=arrow, annotation_clip=False
-        ).set_in_layout(False)
+        arrow = axes.annotate(
+            "", xy=tuple(tip), xytext=tuple(at), arrowprops=style, annotation_clip=False
+        )
+        arrow.set_in_layout(False)
+
+
+def _arrow_length(arrows: int) -> float:
+    """As a share of the picture's side."""
+    if arrows <= 8:
+        return 0.1
+    return 0.05 if arrows <= _CROWD else 0.025
 
 
 def _mark(axes: Axes, points: Sequence[Point], places: Array) -> None:
-    size = 70 if len(points) < _MAX_ARROWS else 20
-    for kind, (marker, colour) in _STYLES.items():
-        if chosen := [i for i, point in enumerate(points) if point.kind is kind]:
-            style: dict[str, Any] = {"marker": marker, "color": colour, "edgecolors": "white"}
+    size = 70 if len(points) < _CROWD else 20
+    for kind, style in _STYLES.items():
+        chosen = [i for i, point in enumerate(points) if point.kind is kind]
+        if chosen:
+            x, y = places[chosen].T
             axes.scatter(
-                places[chosen, 0], places[chosen, 1], s=size, label=kind.value, zorder=4, **style
+                x,
+                y,
+                s=size,
+                marker=style.marker,
+                color=style.colour,
+                edgecolors="white",
+                label=kind.value,
+                zorder=4,
             )
     if points:
         axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)

@@ -28,7 +28,7 @@ def json_of(run: Run) -> dict[str, Any]:
         "variables": run.loss.variables,
         **run.setting._asdict(),
         "seed": run.seed,
-        "start": outcome.path.points[0].tolist(),
+        "start": run.start.tolist(),
         "end": outcome.path.points[-1].tolist(),
         "steps": outcome.steps,
         "epochs": outcome.epochs,
@@ -71,25 +71,28 @@ def _stop(run: Run) -> str:
 
 
 def _duration(seconds: float) -> str:
-    scale, name = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{float(number(seconds * scale, 2)):g} {name}"
+    if seconds < 1e-3:
+        amount, unit = seconds * 1e6, "µs"
+    elif seconds < 1:
+        amount, unit = seconds * 1e3, "ms"
+    else:
+        amount, unit = seconds, "s"
+    rounded = float(number(amount, digits=2))  # Through a float, 1.2e+02 is shown as 120.
+    return f"{rounded:g} {unit}"
 
 
 def show_runs(report: Report, grid: Grid, runs: Sequence[Run]) -> None:
     if not report.wants_text:
         return
-    first, loss = runs[0], runs[0].loss
-    show_loss(report, loss, loss.notes)
+    first = runs[0]
+    show_loss(report, first.loss, first.loss.notes)
     if first.held_out:
         report.line(f"Held out: {counted(first.held_out.rows, 'row')}")
-    if all((run.outcome.path.points[0] == first.outcome.path.points[0]).all() for run in runs):
-        report.line(f"Start: {vector(first.outcome.path.points[0].tolist(), 6)}")
+    if all((run.start == first.start).all() for run in runs):
+        report.line(f"Start: {vector(first.start.tolist(), digits=6)}")
     else:
         report.line("Start: random, one for each seed")
-    unshown = {*differences(by_setting(runs))[0]}
-    unshown |= {"α"} if first.setting.alpha is None else set()
-    unshown |= set() if loss.rows else {"batch"}
-    if shared := {k: v for k, v in _settings(first.setting).items() if k not in unshown}:
+    if shared := _shared_settings(runs):
         report.line(f"Settings: {label(shared)}")
     report.line()
     if len(runs) == 1:
@@ -99,12 +102,24 @@ def show_runs(report: Report, grid: Grid, runs: Sequence[Run]) -> None:
     _advise(report, grid, runs)
 
 
+def _shared_settings(runs: Sequence[Run]) -> dict[str, str]:
+    """Those that apply, and are the same for all the runs."""
+    first = runs[0]
+    unshown = set(differences(by_setting(runs))[0])
+    if first.setting.alpha is None:
+        unshown.add("α")
+    if not first.loss.rows:
+        unshown.add("batch")
+    return {name: text for name, text in _settings(first.setting).items() if name not in unshown}
+
+
 def _show_one(report: Report, run: Run) -> None:
     outcome = run.outcome
     for step, point in outcome.escapes[:_MAX_SHOWN_ESCAPES]:
         place = vector(point.at or ())
         report.line(f"Step {step + 1:,} escaped the {point.kind.value} at {place}.")
-    if hidden := len(outcome.escapes[_MAX_SHOWN_ESCAPES:]):
+    hidden = len(outcome.escapes) - _MAX_SHOWN_ESCAPES
+    if hidden > 0:
         report.line(f"… and {counted(hidden, 'more escape')}.")
     steps = counted(outcome.steps, "step")
     report.line(f"{_stop(run).capitalize()} after {steps}: {outcome.reason}.", "bold")
@@ -112,12 +127,15 @@ def _show_one(report: Report, run: Run) -> None:
         updates = counted(outcome.updates_per_epoch, "update")
         report.line(f"An epoch is {updates}, and took {_duration(outcome.seconds_per_epoch)}.")
     report.line()
-    sharpness = [] if outcome.sharpness is None else [("sharpness", number(outcome.sharpness))]
-    unseen = [("held-out loss", _cell(run.held_out_loss, 10))] if run.held_out else []
-    show_point(report, outcome.final, sharpness + unseen)
+    further_rows = []
+    if outcome.sharpness is not None:
+        further_rows.append(("sharpness", number(outcome.sharpness)))
+    if run.held_out:
+        further_rows.append(("held-out loss", _cell(run.held_out_loss, digits=10)))
+    show_point(report, outcome.final, further_rows)
 
 
-def _middle(values: Iterable[float | None]) -> float | None:
+def _median_of_known(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
 
@@ -130,12 +148,13 @@ def _course(runs: Sequence[Run]) -> dict[str, str]:
     """How one setting's runs went. The figures are medians."""
     outcomes = [run.outcome for run in runs]
     stops = Counter(_stop(run).removeprefix("stuck at a ") for run in runs)
-    cells = {
-        "stopped": ", ".join(f"{n} {why}" if len(stops) > 1 else why for why, n in stops.items()),
-        "steps": f"{median(outcome.steps for outcome in outcomes):,.0f}",
-    }
+    if len(stops) == 1:
+        [stopped] = stops
+    else:
+        stopped = ", ".join(f"{count} {why}" for why, count in stops.items())
+    cells = {"stopped": stopped, "steps": f"{median(outcome.steps for outcome in outcomes):,.0f}"}
     if runs[0].loss.rows:
-        pace = _middle(outcome.seconds_per_epoch for outcome in outcomes)
+        pace = _median_of_known(outcome.seconds_per_epoch for outcome in outcomes)
         cells["updates/epoch"] = f"{outcomes[0].updates_per_epoch:,}"
         cells["time/epoch"] = _duration(pace) if pace else "-"
     return cells
@@ -143,30 +162,42 @@ def _course(runs: Sequence[Run]) -> dict[str, str]:
 
 def _ending(runs: Sequence[Run]) -> dict[str, str]:
     """Where they ended."""
-    ended = [run.outcome for run in runs if run.outcome.stopped is not Stop.DIVERGED]
-    cells = {"loss": _cell(median(run.score for run in runs), 4)}
+    ended = [run.outcome for run in runs if not run.has_diverged]
+    cells = {"loss": _cell(median(run.score for run in runs), digits=4)}
     if len(runs) > 1:
         cells["worst"] = _cell(max(run.score for run in runs))
     elif len(runs[0].loss.variables) <= 2:
         cells["at"] = vector(ended[0].final.at or ()) if ended else "-"
     if runs[0].held_out:
-        unseen = (run.held_out_loss if run.score < math.inf else None for run in runs)
-        cells["held-out"] = _cell(median(math.inf if v is None else v for v in unseen), 4)
-    cells["ratio"] = _cell(_middle(outcome.final.minimum_ratio for outcome in ended), 2)
-    cells["sharpness"] = _cell(_middle(outcome.sharpness for outcome in ended))
+        cells["held-out"] = _cell(median(map(_held_out_score, runs)), digits=4)
+    ratio = _median_of_known(outcome.final.minimum_ratio for outcome in ended)
+    cells["ratio"] = _cell(ratio, digits=2)
+    cells["sharpness"] = _cell(_median_of_known(outcome.sharpness for outcome in ended))
     return cells
+
+
+def _held_out_score(run: Run) -> float:
+    """A run that diverged counts as the worst."""
+    if run.score < math.inf and run.held_out_loss is not None:
+        return run.held_out_loss
+    return math.inf
 
 
 def _show_table(report: Report, runs: Sequence[Run]) -> None:
     groups = by_setting(runs)
     labelled = list(zip(differences(groups), groups.values(), strict=True))
-    tables = [[parts | _course(group) | _ending(group) for parts, group in labelled]]
+    courses = [parts | _course(group) for parts, group in labelled]
+    endings = [parts | _ending(group) for parts, group in labelled]
     if runs[0].loss.rows:  # With the epochs' columns, one table is too wide for a terminal.
-        tables = [[parts | half(group) for parts, group in labelled] for half in (_course, _ending)]
+        tables = [courses, endings]
+    else:
+        tables = [[course | ending for course, ending in zip(courses, endings, strict=True)]]
     for rows in tables:
-        report.table(list(rows[0]), [list(row.values()) for row in rows])
+        headings = list(rows[0])
+        report.table(headings, [list(row.values()) for row in rows])
         report.line()
-    if (repeats := len(runs) // len(groups)) > 1:
+    repeats = len(runs) // len(groups)
+    if repeats > 1:
         report.line(f"Medians of {repeats} seeds. worst: the highest loss among them.", "dim")
     report.line("ratio: the share of positive eigenvalues. sharpness: the largest one.", "dim")
 
@@ -182,7 +213,14 @@ def _advise(report: Report, grid: Grid, runs: Sequence[Run]) -> None:
     if stops == {Stop.DIVERGED}:
         report.line("Try a smaller --lr, unless the loss has no floor.", "yellow")
     elif len(runs) == 1 and runs[0].outcome.final.kind is Kind.NOT_CRITICAL:
-        outcome, setting = runs[0].outcome, runs[0].setting
-        stable = 2 * (1 + setting.momentum) / (outcome.sharpness or math.inf)
-        if setting.alpha is None and 0 < stable < 1.05 * setting.lr:
-            report.line(f"At this sharpness, --lr must be under {number(stable, 3)}.", "yellow")
+        _advise_on_rate(report, runs[0])
+
+
+def _advise_on_rate(report: Report, run: Run) -> None:
+    """Plain descent with momentum μ can come to rest only if lr < 2(1 + μ)/sharpness."""
+    sharpness = run.outcome.sharpness
+    if run.setting.alpha is not None or not sharpness:
+        return
+    limit = 2 * (1 + run.setting.momentum) / sharpness
+    if 0 < limit < 1.05 * run.setting.lr:  # Just under the limit is too slow as well.
+        report.line(f"At this sharpness, --lr must be under {number(limit, digits=3)}.", "yellow")

@@ -1,1 +1,1 @@
-"""The kinds of number that a graph runs over."""
+"""A graph of operations, the kinds of number that it runs over, and the budget for that work."""

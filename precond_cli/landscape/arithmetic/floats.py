@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from precond_cli.landscape.arithmetic.graph import Program
 from precond_cli.landscape.arithmetic.primitives import PRIMITIVES
-from precond_cli.landscape.formula.graph import Program
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 EPSILON = sys.float_info.epsilon
-_CELLS_AT_ONCE = 1 << 15
+_CELLS_AT_ONCE = 2**15
 
 
 def to_float(value: Fraction) -> float:
@@ -26,6 +26,8 @@ def to_float(value: Fraction) -> float:
 
 
 class Floats:
+    """The algebra of NumPy arrays. `columns` are the data."""
+
     def __init__(self, columns: Sequence[Array]) -> None:
         self._columns = columns
 
@@ -64,13 +66,18 @@ def batches(points: int, cells_each: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, points, length))
 
 
+def as_variables(points: Array) -> list[Array]:
+    """One array (points, 1) for each variable. The last axis broadcasts over the data's rows."""
+    return list(points.T[:, :, None])
+
+
 def evaluate(program: Program, points: Array, columns: Sequence[Array] = ()) -> Array:
     """The outputs at each point: (points, variables) to (points, outputs). NaN where undefined."""
     result = np.empty((len(points), len(program.outputs)))
     algebra = Floats(columns)
     with np.errstate(all="ignore"):
         for part in batches(len(points), row_count(columns)):
-            values = program.run(algebra, list(points[part].T[:, :, None]))
+            values = program.run(algebra, as_variables(points[part]))
             for i in program.distinct:
                 result[part, i : i + 1] = values[i]
     return result.take(program.sources, axis=1)

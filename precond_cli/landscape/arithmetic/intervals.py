@@ -14,19 +14,24 @@ import numpy as np
 from precond_cli.landscape.arithmetic.floats import (
     EPSILON,
     Array,
+    as_variables,
     batches,
     row_count,
     to_float,
 )
+from precond_cli.landscape.arithmetic.graph import Program
 from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Domain, Primitive, Shape
-from precond_cli.landscape.formula.graph import Program
 
 # NumPy's elementary functions are within 4 units in the last place, and ours compose a few.
 _LIBRARY_ERROR = 16 * EPSILON
+# The rounding of a fractional exponent is magnified by |log of the result|, which is under 745.
+_ROOT_ERROR = 800 * EPSILON
 _UNDERFLOW = 1e-320
 
 
 class Interval(NamedTuple):
+    """Its ends are numbers or arrays. A box is an interval with one entry for each variable."""
+
     low: Any
     high: Any
 
@@ -49,6 +54,7 @@ class Interval(NamedTuple):
         return ((points >= self.low - margin) & (points <= self.high + margin)).all(axis=1)
 
     def pick(self, which: Any) -> "Interval":
+        """Both ends, indexed by `which`."""
         return Interval(self.low[which], self.high[which])
 
     def reshape(self, *shape: int) -> "Interval":
@@ -56,14 +62,18 @@ class Interval(NamedTuple):
 
 
 def join(parts: Sequence[Interval]) -> Interval:
-    return Interval(*map(np.concatenate, zip(*parts, strict=True)))
+    lows = [part.low for part in parts]
+    highs = [part.high for part in parts]
+    return Interval(np.concatenate(lows), np.concatenate(highs))
 
 
 def outward(low: Any, high: Any) -> Interval:
+    """Each end moved to the next float, which covers one correctly rounded operation."""
     return Interval(np.nextafter(low, -np.inf), np.nextafter(high, np.inf))
 
 
 def _widened(low: Any, high: Any, error: Any = _LIBRARY_ERROR) -> Interval:
+    """Each end moved outward by a relative error, whatever its sign."""
     return outward(
         np.minimum(low * (1 - error), low * (1 + error)) - _UNDERFLOW,
         np.maximum(high * (1 - error), high * (1 + error)) + _UNDERFLOW,
@@ -71,25 +81,28 @@ def _widened(low: Any, high: Any, error: Any = _LIBRARY_ERROR) -> Interval:
 
 
 def _magnitude(a: Interval) -> Interval:
+    """The range of |a|."""
     return Interval(np.maximum(np.maximum(a.low, -a.high), 0), np.maximum(-a.low, a.high))
 
 
 def _reciprocal(a: Interval) -> Interval:
     straddles = (a.low < 0) & (a.high > 0)
     low = np.where(straddles | (a.high == 0), -np.inf, np.divide(1.0, a.high))
-    return outward(low, np.where(straddles | (a.low == 0), np.inf, np.divide(1.0, a.low)))
+    high = np.where(straddles | (a.low == 0), np.inf, np.divide(1.0, a.low))
+    return outward(low, high)
 
 
 def _wave(function: Primitive, a: Interval) -> Interval:
-    crest = function.crest
+    """The range of sin or cos: between its values at the ends, unless it turns in between."""
+    # The ends in turns, counted from a crest. Crests are at whole numbers, and troughs at halves.
     slack = 8 * EPSILON * (1 + _magnitude(a).high)
-    first, last = a.low / math.tau - crest - slack, a.high / math.tau - crest + slack
+    first = a.low / math.tau - function.crest - slack
+    last = a.high / math.tau - function.crest + slack
+    has_no_trough = np.floor(last - 0.5) < first - 0.5
+    has_no_crest = np.floor(last) < first
     ends = function.numpy(a.low), function.numpy(a.high)
     low, high = _widened(np.minimum(*ends), np.maximum(*ends))
-    return Interval(
-        np.where(np.floor(last - 0.5) < first - 0.5, low, -1.0),
-        np.where(np.floor(last) < first, high, 1.0),
-    )
+    return Interval(np.where(has_no_trough, low, -1.0), np.where(has_no_crest, high, 1.0))
 
 
 class Intervals:
@@ -98,8 +111,8 @@ class Intervals:
 
     def constant(self, value: Fraction) -> Interval:
         near = to_float(value)
-        exact = math.isfinite(near) and near.as_integer_ratio() == value.as_integer_ratio()
-        return Interval(near, near) if exact else outward(near, near)
+        is_exact = math.isfinite(near) and near.as_integer_ratio() == value.as_integer_ratio()
+        return Interval(near, near) if is_exact else outward(near, near)
 
     def pi(self) -> Interval:
         return outward(math.pi, math.pi)
@@ -111,39 +124,46 @@ class Intervals:
         return outward(a.low + b.low, a.high + b.high)
 
     def multiply(self, a: Interval, b: Interval) -> Interval:
-        if a.low is a.high and isinstance(a.low, float) and a.low:  # An exact constant.
-            ends = a.low * b.low, a.low * b.high
-            return outward(*ends) if a.low > 0 else outward(*ends[::-1])
-        p, q, r, s = a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high
-        # fmin and fmax pass over the NaN of 0·∞; the outer ones catch four of them.
-        low = np.fmax(np.fmin(np.fmin(p, q), np.fmin(r, s)), -np.inf)
-        return outward(low, np.fmin(np.fmax(np.fmax(p, q), np.fmax(r, s)), np.inf))
+        is_exact_constant = a.low is a.high and isinstance(a.low, float)
+        if is_exact_constant and a.low > 0:
+            return outward(a.low * b.low, a.low * b.high)
+        if is_exact_constant and a.low < 0:
+            return outward(a.low * b.high, a.low * b.low)
+        by_low = a.low * b.low, a.low * b.high
+        by_high = a.high * b.low, a.high * b.high
+        # 0·∞ is NaN, which fmin and fmax pass over. If all four are NaN, the ends become infinite.
+        low = np.fmin(np.fmin(*by_low), np.fmin(*by_high))
+        high = np.fmax(np.fmax(*by_low), np.fmax(*by_high))
+        return outward(np.fmax(low, -np.inf), np.fmin(high, np.inf))
 
     def power(self, a: Interval, exponent: Fraction) -> Interval:
         if exponent < 0:
             return _reciprocal(a if exponent == -1 else self.power(a, -exponent))
         real = to_float(exponent)
-        if exponent.denominator != 1:
-            # The exponent's own rounding is magnified by |log of the result|, which is under 745.
-            ends = (np.power(np.maximum(end, 0), real) for end in a)
-            result = _widened(next(ends), next(ends), 800 * EPSILON)
-        elif exponent.numerator % 2:
-            return _widened(*(np.copysign(np.power(abs(end), real), end) for end in a))
+        if exponent.denominator != 1:  # Defined only from zero up.
+            low, high = (np.power(np.maximum(end, 0), real) for end in a)
+            result = _widened(low, high, _ROOT_ERROR)
+        elif exponent.numerator % 2 == 1:
+            low, high = (np.copysign(np.power(abs(end), real), end) for end in a)
+            return _widened(low, high)
         elif exponent == 2:
-            result = outward(*map(np.square, _magnitude(a)))
+            size = _magnitude(a)
+            result = outward(np.square(size.low), np.square(size.high))
         else:
-            result = _widened(*(np.power(end, real) for end in _magnitude(a)))
+            size = _magnitude(a)
+            result = _widened(np.power(size.low, real), np.power(size.high, real))
         return Interval(np.maximum(result.low, 0), result.high)
 
     def apply(self, function: str, a: Interval) -> Interval:
         f = PRIMITIVES[function]
         if f.domain is not Domain.ALL:
-            a = Interval(*(np.clip(end, *f.domain.value) for end in a))
+            least, most = f.domain.value
+            a = Interval(np.clip(a.low, least, most), np.clip(a.high, least, most))
         match f.shape:
             case Shape.WAVE:
                 return _wave(f, a)
             case Shape.JUMP:  # At the jump, anything between the two sides.
-                return Interval((a.low > 0) * 1.0, (a.high >= 0) * 1.0)
+                return Interval(np.where(a.low > 0, 1.0, 0.0), np.where(a.high >= 0, 1.0, 0.0))
             case Shape.RISING | Shape.RAMP:
                 lowest_at, highest_at = a
             case Shape.VALLEY:
@@ -153,18 +173,22 @@ class Intervals:
             case _:
                 assert_never(f.shape)
         low, high = f.numpy(lowest_at), f.numpy(highest_at)
-        if f.has_kink:
+        if f.has_kink:  # Floats compute it exactly.
             return Interval(low, high)
         low, high = _widened(low, high)
-        return Interval(np.maximum(low, 0) if f.between[0] == 0 else low, high)
+        lower_bound, _ = f.between
+        if lower_bound == 0:
+            low = np.maximum(low, 0)
+        return Interval(low, high)
 
     def mean(self, a: Interval) -> Interval:
         def bound(end: Array, side: float) -> Any:
+            """The mean of one end, moved to this side by the most that rounding could move it."""
             error = (end.shape[-1] + 2) * EPSILON * abs(end).mean(axis=-1, keepdims=True)
             total = end.mean(axis=-1, keepdims=True) + side * error
             return np.where(np.isfinite(total), total, side * np.inf)
 
-        return outward(bound(a.low, -1), bound(a.high, 1))
+        return outward(bound(a.low, side=-1), bound(a.high, side=1))
 
 
 def enclose(program: Program, boxes: Interval, columns: Sequence[Array] = ()) -> Interval:
@@ -172,8 +196,9 @@ def enclose(program: Program, boxes: Interval, columns: Sequence[Array] = ()) ->
     low, high = np.empty((2, len(boxes.low), len(program.outputs)))
     with np.errstate(all="ignore"):
         for part in batches(len(low), row_count(columns)):
-            sides = (np.ascontiguousarray(end[part].T)[:, :, None] for end in boxes)
-            variables = list(map(Interval, *sides))
+            # In Fortran order, the values of each variable lie side by side.
+            lows, highs = (as_variables(np.asfortranarray(end[part])) for end in boxes)
+            variables = list(map(Interval, lows, highs))
             values = program.run(Intervals(columns), variables)
             for i in program.distinct:
                 low[part, i : i + 1], high[part, i : i + 1] = values[i]

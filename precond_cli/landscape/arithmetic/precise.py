@@ -15,12 +15,13 @@ import numpy as np
 from mpmath import libmp
 
 from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.graph import Program
 from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Domain, Growth, Shape
-from precond_cli.landscape.formula.graph import Program
 
 BITS = 1280
 _MARGIN_BITS = 24  # Errors are tracked by their largest part, so sums of many exceed the record.
-_MAX_ARGUMENT_BITS = 48
+_MAX_ARGUMENT_BITS = 48  # Functions other than log refuse an argument over 2⁴⁸.
+_NEAREST = libmp.round_nearest
 
 mp = mpmath.MPContext()
 mp.prec = BITS
@@ -31,68 +32,90 @@ class Undefined(ArithmeticError):
 
 
 class Precise:
+    """`raw` is mpmath's number. It is under 2**`size`, and off by about 2**`error`."""
+
     __slots__ = ("error", "raw", "size")
 
     def __init__(self, raw: Any, error: float = -math.inf) -> None:
-        size = raw[2] + raw[3]  # A raw mpmath number is (sign, mantissa, exponent, bit count).
-        if not raw[1] or size < error + _MARGIN_BITS:
-            self.raw, self.size, self.error = libmp.fzero, -math.inf, -math.inf
+        _, mantissa, exponent, bit_count = raw
+        size = exponent + bit_count
+        if not mantissa or size < error + _MARGIN_BITS:
+            self.raw = libmp.fzero
+            self.size = self.error = -math.inf
         else:
-            self.raw, self.size, self.error = raw, size, max(error, size - BITS)
+            self.raw = raw
+            self.size = size
+            self.error = max(error, size - BITS)
 
     @staticmethod
     def of(value: Fraction | float) -> "Precise":
-        return Precise(libmp.from_rational(*value.as_integer_ratio(), BITS, "n"))
+        numerator, denominator = value.as_integer_ratio()
+        return Precise(libmp.from_rational(numerator, denominator, BITS, _NEAREST))
 
-    def known_to(self, error: float = -math.inf) -> "Precise":
-        """The same number with another error; by default, taken as exact."""
+    def known_to(self, error: float) -> "Precise":
+        """The same number with another error."""
         return Precise(self.raw, error)
+
+    def as_exact(self) -> "Precise":
+        """The same number, with all its bits taken as right."""
+        return Precise(self.raw)
 
     @property
     def sign(self) -> int:
-        return (-1 if self.raw[0] else 1) if self else 0
+        is_negative, mantissa, _, _ = self.raw
+        if not mantissa:
+            return 0
+        return -1 if is_negative else 1
 
     def __bool__(self) -> bool:
-        return bool(self.raw[1])
+        _, mantissa, _, _ = self.raw
+        return bool(mantissa)
 
     def __float__(self) -> float:
-        return float(libmp.to_float(self.raw, rnd="n"))
+        return float(libmp.to_float(self.raw, rnd=_NEAREST))
 
     def __neg__(self) -> "Precise":
         return Precise(libmp.mpf_neg(self.raw), self.error)
 
     def __add__(self, other: "Precise") -> "Precise":
-        return Precise(libmp.mpf_add(self.raw, other.raw, BITS, "n"), max(self.error, other.error))
+        error = max(self.error, other.error)
+        return Precise(libmp.mpf_add(self.raw, other.raw, BITS, _NEAREST), error)
 
     def __sub__(self, other: "Precise") -> "Precise":
-        return Precise(libmp.mpf_sub(self.raw, other.raw, BITS, "n"), max(self.error, other.error))
+        error = max(self.error, other.error)
+        return Precise(libmp.mpf_sub(self.raw, other.raw, BITS, _NEAREST), error)
 
     def __mul__(self, other: "Precise") -> "Precise":
         error = max(self.error + other.size, other.error + self.size) - 1
-        return Precise(libmp.mpf_mul(self.raw, other.raw, BITS, "n"), error)
+        return Precise(libmp.mpf_mul(self.raw, other.raw, BITS, _NEAREST), error)
 
     def __truediv__(self, other: "Precise") -> "Precise":
         return self * other**-1
 
     def __pow__(self, exponent: Fraction | int) -> "Precise":
-        if (not self and exponent < 0) or (self.sign < 0 and exponent.denominator != 1):
-            raise Undefined
         if not self:
+            if exponent < 0:
+                raise Undefined
             return self
         if exponent.denominator == 1:
-            raw = libmp.mpf_pow_int(self.raw, int(exponent), BITS, "n")
+            raw = libmp.mpf_pow_int(self.raw, int(exponent), BITS, _NEAREST)
+        elif self.sign < 0:
+            raise Undefined
         else:
-            raw = libmp.mpf_pow(self.raw, Precise.of(exponent).raw, BITS, "n")
-        return Precise(raw, raw[2] + raw[3] + self.error - self.size)
+            raw = libmp.mpf_pow(self.raw, Precise.of(exponent).raw, BITS, _NEAREST)
+        # A power has about the relative error of its base.
+        _, _, raw_exponent, bit_count = raw
+        return Precise(raw, raw_exponent + bit_count + self.error - self.size)
 
     def apply(self, function: str) -> "Precise":
-        f, u = PRIMITIVES[function], mp.make_mpf(self.raw)
-        if f.has_kink:
-            return Precise(
-                f.mpmath(mp, u)._mpf_, -math.inf if f.shape is Shape.JUMP else self.error
-            )
-        outside = f.domain is Domain.UNIT and (ONE - self * self).sign < 0
-        if outside or (f.domain is Domain.POSITIVE and self.sign <= 0):
+        f = PRIMITIVES[function]
+        u = mp.make_mpf(self.raw)
+        if f.has_kink:  # Its slope is 0 or ±1.
+            error = -math.inf if f.shape is Shape.JUMP else self.error
+            return Precise(f.mpmath(mp, u)._mpf_, error)
+        if f.domain is Domain.UNIT and (ONE - self * self).sign < 0:
+            raise Undefined
+        if f.domain is Domain.POSITIVE and self.sign <= 0:
             raise Undefined
         if f.growth is not Growth.RECIPROCAL and self.size > _MAX_ARGUMENT_BITS:
             raise Undefined
@@ -100,7 +123,8 @@ class Precise:
         return Precise(value._mpf_, self.error + _slope_bits(f.growth, u, value))
 
 
-ZERO, ONE = Precise.of(0), Precise.of(1)
+ZERO = Precise.of(0)
+ONE = Precise.of(1)
 Vector = list[Precise]
 Matrix = list[Vector]
 
@@ -119,16 +143,22 @@ def _slope_bits(growth: Growth, u: Any, value: Any) -> float:
 
 
 def floats(values: Sequence[Any]) -> Array:
+    """A vector or a matrix, rounded to floats."""
     return np.array(values, dtype=object).astype(float)
 
 
 def exact(values: Sequence[float] | Array) -> Vector:
+    """Floats as a vector, with no error."""
     return [Precise.of(float(value)) for value in values]
 
 
-def largest(values: Sequence[Precise]) -> float:
+def top_exponent(values: Sequence[Precise]) -> float:
     """The binary exponent of the largest; −∞ if all are zero."""
     return max((value.size for value in values), default=-math.inf)
+
+
+def dot(a: Vector, b: Vector) -> Precise:
+    return sum((p * q for p, q in zip(a, b, strict=True)), ZERO)
 
 
 class Scalars:
@@ -141,14 +171,16 @@ class Scalars:
         return self.lift(Precise.of(value))
 
     def lift(self, value: Precise) -> Any:
+        """A number as a value of this algebra."""
         return value
 
     def pi(self) -> Any:
-        return self.lift(Precise((+mp.pi)._mpf_))
+        return self.lift(Precise((+mp.pi)._mpf_))  # The plus works out the constant's digits.
 
     def column(self, index: int) -> Any:
         return np.array([self.lift(value) for value in exact(self._columns[index])], dtype=object)
 
+    # An array goes on the left, where NumPy applies the operator to each of its items.
     def add(self, a: Any, b: Any) -> Any:
         return b + a if isinstance(b, np.ndarray) else a + b
 
@@ -167,46 +199,6 @@ class Scalars:
         return a.sum() * self.constant(Fraction(1, len(a)))
 
 
-def compute(program: Program, point: Vector, columns: Sequence[Array] = ()) -> Vector:
+def evaluate_precisely(program: Program, point: Vector, columns: Sequence[Array] = ()) -> Vector:
+    """The outputs at one point. Raises Undefined where they have no value."""
     return program.run(Scalars(columns), point)
-
-
-class Elimination:
-    """Gaussian elimination at any shape and rank, until what remains is zero or below 2^`floor`."""
-
-    def __init__(self, matrix: Matrix, floor: float = -math.inf) -> None:
-        self._work = work = [list(row) for row in matrix]
-        self.rows: list[int] = []
-        self.columns: list[int] = []
-        rows, columns = list(range(len(work))), list(range(len(work[0]) if work else 0))
-        self._width = len(columns)
-        while rows and columns:
-            size, row, column = max((work[i][j].size, i, j) for i in rows for j in columns)
-            if size <= floor:
-                break
-            rows.remove(row)
-            columns.remove(column)
-            self.rows.append(row)
-            self.columns.append(column)
-            inverse = work[row][column] ** -1
-            for i in rows:
-                if factor := work[i][column] * inverse:
-                    work[i][column] = factor
-                    for j in columns:
-                        work[i][j] -= factor * work[row][j]
-
-    @property
-    def rank(self) -> int:
-        return len(self.rows)
-
-    def solve(self, right: Vector) -> Vector:
-        """Solve the pivots' equations for the pivots' unknowns. The other unknowns are zero."""
-        pivots = list(zip(self.rows, self.columns, strict=True))
-        right, solution = list(right), [ZERO] * self._width
-        for k, (row, column) in enumerate(pivots):
-            for i in self.rows[k + 1 :]:
-                right[i] -= self._work[i][column] * right[row]
-        for k, (row, column) in reversed(list(enumerate(pivots))):
-            known = sum((self._work[row][j] * solution[j] for j in self.columns[k + 1 :]), ZERO)
-            solution[column] = (right[row] - known) / self._work[row][column]
-        return solution

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from precond_cli.landscape.formula.graph import Algebra, T
+from precond_cli.landscape.arithmetic.graph import Algebra, T
 
 
 class Shape(Enum):
@@ -29,12 +29,14 @@ class Domain(Enum):
     UNIT = -1.0, 1.0
 
 
-class Terms(Generic[T]):
-    """An algebra, with the shorthand that slopes are written in."""
+class Shorthand(Generic[T]):
+    """An algebra, with the short names that slopes are written in: `t` in the table below."""
 
     def __init__(self, algebra: Algebra[T]) -> None:
         self._algebra = algebra
-        self.of, self.product, self.pi = algebra.apply, algebra.multiply, algebra.pi
+        self.of = algebra.apply
+        self.product = algebra.multiply
+        self.pi = algebra.pi
 
     def number(self, value: float) -> T:
         return self._algebra.constant(Fraction(value))
@@ -63,7 +65,7 @@ class Primitive(NamedTuple):
     numpy: Callable[[Any], Any]
     mpmath: Callable[[Any, Any], Any]  # From mpmath's context and a number.
     # f′(u). Saturating functions go through sech, because 1 − tanh² cancels to a false zero.
-    slope: Callable[[Terms[Any], Any], Any]
+    slope: Callable[[Shorthand[Any], Any], Any]
     growth: Growth = Growth.VALUE_OR_ONE
     domain: Domain = Domain.ALL
     between: tuple[float, float] = (-math.inf, math.inf)  # Bounds that it never reaches.
@@ -192,5 +194,6 @@ PRIMITIVES = {
 
 
 def slope(algebra: Algebra[T], function: str, u: T) -> T:
-    derivative: T = PRIMITIVES[function].slope(Terms(algebra), u)
+    """The function's derivative at u."""
+    derivative: T = PRIMITIVES[function].slope(Shorthand(algebra), u)
     return derivative

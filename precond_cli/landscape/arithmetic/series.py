@@ -6,12 +6,12 @@ from functools import lru_cache
 from operator import add
 from typing import Any
 
+from precond_cli.landscape.arithmetic.budget import Budget
 from precond_cli.landscape.arithmetic.floats import Array
 from precond_cli.landscape.arithmetic.precise import ONE, ZERO, Precise, Scalars
 from precond_cli.landscape.arithmetic.primitives import slope
-from precond_cli.landscape.budget import Budget
 
-Exponents = tuple[int, ...]
+Exponents = tuple[int, ...]  # Of a term: the power of each variable.
 Polynomial = dict[Exponents, Precise]
 
 
@@ -26,14 +26,17 @@ class SeriesAlgebra(Scalars):
         self, variables: int, order: int, budget: Budget, columns: Sequence[Array] = ()
     ) -> None:
         super().__init__(columns)
-        self.order, self.budget = order, budget
-        self.origin: Exponents = (0,) * variables
+        self.order = order
+        self.budget = budget
+        self.origin: Exponents = (0,) * variables  # The constant term's exponents.
 
     def lift(self, value: Precise) -> "Series":
         return Series(self, {self.origin: value})
 
     def unknown(self, index: int) -> "Series":
-        return Series(self, {tuple(int(i == index) for i in range(len(self.origin))): ONE})
+        exponents = list(self.origin)
+        exponents[index] = 1
+        return Series(self, {tuple(exponents): ONE})
 
 
 class Series:
@@ -62,20 +65,24 @@ class Series:
             for degree, right in by_degree:
                 if degree > room:
                     break
-                exponents, product = tuple(map(add, left, right)), a * other.terms[right]
+                exponents = tuple(map(add, left, right))
+                product = a * other.terms[right]
                 terms[exponents] = terms[exponents] + product if exponents in terms else product
                 products += 1
-        self.algebra.budget.spend_precise(2 * products)
+        self.algebra.budget.spend_precise(2 * products)  # Each is also added.
         return Series(self.algebra, terms)
 
     def __pow__(self, exponent: Fraction) -> "Series":
-        base, order = self.constant, self.algebra.order
-        whole = exponent.denominator == 1 and exponent > 0
-        coefficients, binomial = [], Fraction(1)
-        for k in range(min(order, int(exponent)) + 1 if whole else order + 1):
-            coefficients.append(
-                Precise.of(binomial) * (ONE if k == exponent else base ** (exponent - k))
-            )
+        """By the binomial series, which ends early for a whole exponent."""
+        base = self.constant
+        last = self.algebra.order
+        if exponent.denominator == 1 and exponent > 0:
+            last = min(last, int(exponent))
+        coefficients = []
+        binomial = Fraction(1)
+        for k in range(last + 1):
+            power = ONE if k == exponent else base ** (exponent - k)
+            coefficients.append(Precise.of(binomial) * power)
             binomial *= Fraction(exponent - k, k + 1)
         return self._compose(coefficients)
 
@@ -86,7 +93,8 @@ class Series:
     def _compose(self, coefficients: Sequence[Precise]) -> "Series":
         """Σ cₖ·(self − constant)ᵏ"""
         offset = Series(self.algebra, self.terms | {self.algebra.origin: ZERO})
-        total, power = self.algebra.lift(coefficients[0]), self.algebra.lift(ONE)
+        total = self.algebra.lift(coefficients[0])
+        power = self.algebra.lift(ONE)
         for coefficient in coefficients[1:]:
             power = power * offset
             total = total + self.algebra.lift(coefficient) * power
@@ -99,7 +107,8 @@ def _expansion(function: str, raw: Any, error: float, order: int) -> tuple[Preci
     centre = Precise(raw, error)
     if order == 0:
         return (centre.apply(function),)
-    algebra = SeriesAlgebra(1, order - 1, Budget(float("inf")))
+    algebra = SeriesAlgebra(variables=1, order=order - 1, budget=Budget(float("inf")))
     rate = slope(algebra, function, algebra.lift(centre) + algebra.unknown(0))
     higher = (rate.terms.get((k,), ZERO) * Precise.of(Fraction(1, k + 1)) for k in range(order))
-    return (_expansion(function, raw, error, 0)[0], *higher)
+    [value] = _expansion(function, raw, error, 0)
+    return (value, *higher)

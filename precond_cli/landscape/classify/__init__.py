@@ -1,1 +1,1 @@
-"""What kind a critical point is."""
+"""What kind a critical point is: in high precision, in floats, or from a dumped Hessian alone."""

@@ -1,1 +1,1 @@
-"""From text to a graph, its derivatives, and simpler forms of it."""
+"""From text to a graph, its derivatives, and simpler forms of it. Start at `parser.py`."""

@@ -3,41 +3,47 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from precond_cli.landscape.arithmetic.graph import Graph, Node
 from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Domain, slope
-from precond_cli.landscape.formula.graph import Graph
 
 
 def jacobian(graph: Graph, outputs: Sequence[int], variables: int) -> list[list[int]]:
     """Each output's derivative by each variable. A node carries only its nonzero partials."""
-    partials: dict[int, dict[int, int]] = {}
+    partials: dict[int, dict[int, int]] = {}  # By node, and then by variable.
     for index in graph.below(outputs):
-        op, operands, detail = graph.nodes[index]
-        found = partials[index] = {detail: graph.one} if op == "variable" else {}
-        for position, operand in enumerate(operands):
+        node = graph.nodes[index]
+        found = {node.detail: graph.one} if node.op == "variable" else {}
+        for position, operand in enumerate(node.operands):
             if not partials[operand]:
                 continue
-            local = _local_slope(graph, index, position)
+            local = _local_slope(graph, node, position)
             for variable, inner in partials[operand].items():
                 term = inner if local == graph.one else graph.multiply(local, inner)
-                if op == "mean":
+                if node.op == "mean":
                     term = graph.mean(term)
                 found[variable] = graph.add(found[variable], term) if variable in found else term
+        partials[index] = found
     return [[partials[out].get(i, graph.zero) for i in range(variables)] for out in outputs]
 
 
-def _local_slope(graph: Graph, index: int, position: int) -> int:
-    op, operands, detail = graph.nodes[index]
-    if op == "multiply":
-        return operands[1 - position]
-    if op == "power":
-        return graph.scale(detail, graph.power(operands[0], detail - 1))
-    return slope(graph, detail, operands[0]) if op == "apply" else graph.one
+def _local_slope(graph: Graph, node: Node, position: int) -> int:
+    """The node's derivative by its operand at this position."""
+    if node.op == "multiply":
+        first, second = node.operands
+        return second if position == 0 else first
+    if node.op == "power":
+        exponent = node.detail
+        return graph.scale(exponent, graph.power(node.operand, exponent - 1))
+    if node.op == "apply":
+        return slope(graph, node.detail, node.operand)
+    return graph.one
 
 
 class Guard(NamedTuple):
     """The loss is smooth only where `node` is not zero.
 
     At zero it has a kink, a root's edge or a pole. Roots and logarithms also need it positive.
+    A negative power that is also a root counts as a logarithm: it has no value at zero either.
     """
 
     node: int
@@ -45,17 +51,24 @@ class Guard(NamedTuple):
 
 
 def guards(graph: Graph, output: int) -> list[Guard]:
-    found = []
-    for index in graph.below([output]):
-        op, operands, detail = graph.nodes[index]
-        if op == "power" and detail.denominator != 1:
-            found.append(Guard(operands[0], "root" if detail > 0 else "log"))
-        elif op == "power" and detail < 0:
-            found.append(Guard(operands[0], "pole"))
-        elif op == "apply" and PRIMITIVES[detail].has_kink:
-            found.append(Guard(operands[0], "kink"))
-        elif op == "apply" and PRIMITIVES[detail].domain is Domain.POSITIVE:
-            found.append(Guard(operands[0], "log"))
-        elif op == "apply" and PRIMITIVES[detail].domain is Domain.UNIT:
-            found.append(Guard(graph.subtract(graph.one, graph.power(operands[0], 2)), "root"))
-    return [guard for guard in dict.fromkeys(found) if graph.varies[guard.node]]
+    """Those of the output that depend on a variable, each once."""
+    found = [_guard_of(graph, graph.nodes[index]) for index in graph.below([output])]
+    return [guard for guard in dict.fromkeys(found) if guard and graph.varies[guard.node]]
+
+
+def _guard_of(graph: Graph, node: Node) -> Guard | None:
+    if node.op == "power":
+        exponent = node.detail
+        if exponent.denominator != 1:
+            return Guard(node.operand, "root" if exponent > 0 else "log")
+        if exponent < 0:
+            return Guard(node.operand, "pole")
+    elif node.op == "apply":
+        function = PRIMITIVES[node.detail]
+        if function.has_kink:
+            return Guard(node.operand, "kink")
+        if function.domain is Domain.POSITIVE:
+            return Guard(node.operand, "log")
+        if function.domain is Domain.UNIT:
+            return Guard(graph.subtract(graph.one, graph.power(node.operand, 2)), "root")
+    return None

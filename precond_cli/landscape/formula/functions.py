@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 
+from precond_cli.landscape.arithmetic.graph import Graph
 from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Shape
-from precond_cli.landscape.formula.graph import Graph
 
 _HALF = Fraction(1, 2)
 Unary = Callable[[Graph, int], int]
@@ -15,7 +15,8 @@ Binary = Callable[[Graph, int, int], int]
 def raise_to(g: Graph, base: int, exponent: int) -> int:
     if base == g.apply("exp", g.one):
         return g.apply("exp", exponent)
-    if (number := g.rational(exponent)) is not None:
+    number = g.rational(exponent)
+    if number is not None:
         return g.power(base, number)
     return g.apply("exp", g.multiply(exponent, g.apply("log", base)))
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from precond_cli.landscape.formula.graph import Graph, Program
+from precond_cli.landscape.arithmetic.graph import Graph, Program
 
 _HIGH_POWER = 16
 _HALF = Fraction(1, 2)
@@ -81,7 +81,8 @@ class _Scaling:
 
     def power(self, a: Scaled, exponent: Fraction) -> Scaled:
         g = self._graph
-        factor, scale = a
+        factor = a.factor
+        scale = a.scale
         if abs(exponent) >= _HIGH_POWER:  # u is sin(atan u)·√(1 + u²).
             log_size = g.scale(_HALF, g.apply("log", g.add(g.one, g.power(factor, 2))))
             scale = g.add(scale, log_size)

@@ -8,6 +8,9 @@ from typing import Literal, NamedTuple
 from precond_cli.errors import InputError
 
 MAX_LENGTH = 100_000
+_SHOWN_BEFORE = 40  # Characters around the place of an error.
+_SHOWN_AFTER = 30
+_LONGEST_ENDING = 60
 
 _RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻"
 _LOWER = str.maketrans(_RAISED, "0123456789+-")
@@ -23,14 +26,14 @@ _SPELLINGS = {
 }
 _NAMED = {"π": "pi", "Pi": "pi", "PI": "pi", "√": "sqrt", "∛": "cbrt"}
 FRACTIONS = "½⅓⅔¼¾"
-_LETTER = rf"(?![{_RAISED}{FRACTIONS}πˆ])[^\W\d_]"
+_LETTER = rf"(?![{_RAISED}{FRACTIONS}πˆ])[^\W\d_]"  # Unicode counts the former as letters.
 _UPRIGHT = r"\\(?:text|mathrm|mathit|mathcal|operatorname)"
 ACCENTS = ("hat", "bar", "tilde")
-_ACCENT = rf"\\(?:wide)?({'|'.join(ACCENTS)})(?![a-zA-Z])"
-_SYMBOL = rf"(?:\\[a-zA-Z]+|{_LETTER})"
-_SUBSCRIPT = rf"_\{{\ *(?:\w+|{_UPRIGHT}\{{\w+\}})\ *\}}"
+_ACCENT = rf"\\(?:wide)?({'|'.join(ACCENTS)})(?![a-zA-Z])"  # \hat, \widehat
+_SYMBOL = rf"(?:\\[a-zA-Z]+|{_LETTER})"  # \alpha, x
+_SUBSCRIPT = rf"_\{{\ *(?:\w+|{_UPRIGHT}\{{\w+\}})\ *\}}"  # _{12}, _{\text{max}}
 _INDEX = rf"(?:{_SUBSCRIPT}|_[0-9]+|_[a-zA-Z])"
-_BRACED = rf"\{{[ ]*{_SYMBOL}{_INDEX}?[ ]*\}}"
+_BRACED = rf"\{{[ ]*{_SYMBOL}{_INDEX}?[ ]*\}}"  # {x_1}
 _LIBRARY = r"(?:np|numpy|math|Math|torch|jnp|jax|tf|sp|sympy|scipy|special|nn|functional|F)\."
 _LAYOUT = r"left|right|[bB]igg?[lr]?|(?:display|text)style|q?quad|nonumber"
 _TOKEN = re.compile(
@@ -58,15 +61,17 @@ _IDLE_BRACES = re.compile(r"\{([()\[\]|])\}|(?<!\^)\{ *(\\?[a-zA-Z]+)\}(?=_)")
 _BOLD = r"bf|mathbf|boldsymbol|bm"
 # {\rm word} is left, since it holds the word together.
 _FONT = re.compile(rf"\\(?:{_BOLD}|it|sf|cal|mathsf|rm(?! +[a-zA-Z]+\}}))(?![a-zA-Z])")
-_TRANSPOSE = re.compile(r"\^\s*\{?\s*(?:\\[a-z]+[ {])?T(?![a-z])")
+_TRANSPOSE = re.compile(r"\^\s*\{?\s*(?:\\[a-z]+[ {])?T(?![a-z])")  # ^T, ^{\mathsf T}
+# Punctuation after which only spaces and the closing marks of Markdown or LaTeX follow.
+_ENDING = re.compile(r"[.,;](?=(?:[\s$`}]|\\[\])]|\\end\{\w+\*?\})*$)")
 
-Kind = Literal["number", "word", "name", "command", "method", "sign", "end"]
+TokenKind = Literal["number", "word", "name", "command", "method", "sign", "end"]
 
 
 class Token(NamedTuple):
     """A word may be several names run together. A command is from LaTeX or from a library."""
 
-    kind: Kind
+    kind: TokenKind
     text: str
     position: int
     end: int
@@ -78,8 +83,8 @@ class Token(NamedTuple):
 
 def syntax_error(text: str, position: int, cause: str, advice: str = "") -> InputError:
     """An error whose hint shows the formula around `position`, with a caret under it."""
-    start = max(0, position - 40)
-    excerpt = "".join(c if c.isprintable() else " " for c in text[start : position + 30])
+    start = max(0, position - _SHOWN_BEFORE)
+    excerpt = "".join(c if c.isprintable() else " " for c in text[start : position + _SHOWN_AFTER])
     lines = [advice or "look here:", f"  {excerpt}", f"  {' ' * (position - start)}^"]
     return InputError(f"{cause} at column {position + 1}", where="formula", hint="\n".join(lines))
 
@@ -87,7 +92,8 @@ def syntax_error(text: str, position: int, cause: str, advice: str = "") -> Inpu
 def plain_name(name: str) -> str:
     """The spelling under which a name is known: w₁ is w1, w_{1} is w_1, and \\hat{y} is y_hat."""
     name = re.sub(rf"{_ACCENT}[ {{]*({_SYMBOL})", r"\2_\1", name)
-    name = re.sub(rf"{_UPRIGHT}|\\rm |[\\{{}} ]", "", re.sub("log(?=[₀-₉])", "log_", name))
+    name = re.sub("log(?=[₀-₉])", "log_", name)
+    name = re.sub(rf"{_UPRIGHT}|\\rm |[\\{{}} ]", "", name)
     return _NAMED.get(name) or unicodedata.normalize("NFKC", name)
 
 
@@ -96,13 +102,26 @@ def tokenize(text: str) -> list[Token]:
         raise InputError(f"the formula is longer than the limit of {MAX_LENGTH:,} characters")
     # Whatever is dropped leaves spaces, so that positions stay those of the typed text.
     bare = _without_fonts(text)
-    bare = _IDLE_BRACES.sub(lambda found: (found[1] or found[2]).rjust(len(found[0])), bare)
-    ending = re.search(r"[.,;](?=(?:[\s$`}]|\\[\])]|\\end\{\w+\*?\})*$)", bare[-60:])
-    if ending:  # Of the sentence or the statement that held the formula.
-        at = len(bare) - len(ending.string) + ending.start()
-        bare = f"{bare[:at]} {bare[at + 1 :]}"
+    bare = _without_idle_braces(bare)
+    bare = _without_ending(bare)
     length = len(text.rstrip())
     return [*_scan(bare), Token("end", "", length, length)]
+
+
+def _without_idle_braces(text: str) -> str:
+    def unwrapped(found: re.Match[str]) -> str:
+        bracket, name = found.groups()
+        return (bracket or name).rjust(len(found.group()))
+
+    return _IDLE_BRACES.sub(unwrapped, text)
+
+
+def _without_ending(text: str) -> str:
+    """Without the punctuation that ends the sentence or the statement that held the formula."""
+    ending = _ENDING.search(text, pos=max(0, len(text) - _LONGEST_ENDING))
+    if ending is None:
+        return text
+    return f"{text[: ending.start()]} {text[ending.end() :]}"
 
 
 def _without_fonts(text: str) -> str:
@@ -119,7 +138,8 @@ def _scan(text: str) -> Iterator[Token]:
         match = _TOKEN.match(text, position)
         if not match:
             raise syntax_error(text, position, f"unexpected {text[position]!r}")
-        found, end = match[0], match.end()
+        found = match.group()
+        end = match.end()
         match match.lastgroup:
             case "number":
                 yield Token("number", found.replace("−", "-"), position, end)
@@ -128,14 +148,17 @@ def _scan(text: str) -> Iterator[Token]:
             case "upright" | "accent":
                 yield Token("name", plain_name(found), position, end)
             case "command" | "tex":
-                name = re.sub("^[dtc]frac$", "frac", plain_name(found.rpartition(".")[2]))
-                yield Token("command", "Pi" if found == r"\Pi" else name, position, end)
+                _library, _, name = found.rpartition(".")
+                name = re.sub("^[dtc]frac$", "frac", plain_name(name))
+                if found == r"\Pi":  # The capital letter, and not Mathematica's Pi.
+                    name = "Pi"
+                yield Token("command", name, position, end)
             case "method":
-                yield Token("method", found[1:], position, end)
+                yield Token("method", match["method"], position, end)
             case "sign":
                 yield Token("sign", _SPELLINGS.get(found, found), position, end)
-            case "raised" | "vulgar":
+            case "raised" | "vulgar":  # ² is read as ^(2), and ½ as (1/2).
                 lowered = found.translate(_LOWER)
-                spelled = f"^({lowered})" if match["raised"] else f"({plain_name(lowered)})"
-                yield from (part._replace(position=position, end=end) for part in _scan(spelled))
+                plain = f"^({lowered})" if match["raised"] else f"({plain_name(lowered)})"
+                yield from (part._replace(position=position, end=end) for part in _scan(plain))
         position = end

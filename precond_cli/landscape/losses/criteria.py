@@ -10,7 +10,7 @@ from precond_cli.landscape.arithmetic.floats import Array
 _LEAST_LOG = -300  # A probability that underflowed to zero would fake a critical point.
 
 
-class Fit(NamedTuple):
+class RowErrors(NamedTuple):
     errors: Array  # (points, rows)
     slopes: Array  # Of each row's error, by z.
     chances: Array | None = None  # Of the classes.
@@ -25,13 +25,16 @@ class SquaredError:
     def targets(self, y: Array, outputs: int) -> Array:
         return y
 
-    def fit(self, z: Array, targets: Array) -> Fit:
+    def judge(self, z: Array, targets: Array) -> RowErrors:
         misses = z - targets
-        return Fit((misses**2).sum(axis=2), 2 * misses)
+        return RowErrors(errors=(misses**2).sum(axis=2), slopes=2 * misses)
 
-    def curvature(self, fit: Fit, dz: Array) -> tuple[Array, Array]:
-        """(v, c) such that Σ c·v·vᵀ over the outputs is this criterion's term of the Hessian."""
-        return dz, np.full(dz.shape[:3], 2.0)
+    def curvature(self, judged: RowErrors, dz: Array) -> tuple[Array, Array]:
+        """(v, c) such that Σ c·v·vᵀ over the outputs is this criterion's term of the Hessian.
+
+        `dz` holds the derivatives of z by the weights, along a further axis.
+        """
+        return dz, np.full(judged.slopes.shape, 2.0)
 
 
 class CrossEntropy(SquaredError):
@@ -43,28 +46,32 @@ class CrossEntropy(SquaredError):
         return 1
 
     def targets(self, y: Array, outputs: int) -> Array:
+        """Each class number as a row of zeros with a single 1."""
         classes = np.arange(max(2, outputs))
-        if len(strange := np.setdiff1d(y, classes)):
+        strange = np.setdiff1d(y, classes)
+        if len(strange):
             cause = f"with cross-entropy, y holds class numbers from 0 to {classes[-1]}"
             raise InputError(f"{cause}, not {strange[0]:g}")
         return np.where(y == classes, 1.0, 0.0)
 
-    def fit(self, z: Array, targets: Array) -> Fit:
+    def judge(self, z: Array, targets: Array) -> RowErrors:
         outputs = z.shape[2]
         logits = z if outputs > 1 else np.concatenate([np.zeros_like(z), z], axis=2)
         # Measured from the right class, so that a small error keeps its digits.
         logits = logits - (logits * targets).sum(axis=2, keepdims=True)
         errors = np.logaddexp.reduce(logits, axis=2, keepdims=True)
         chances = np.exp(np.maximum(logits - errors, _LEAST_LOG))
+        # The slope is chances − targets. For the right class, that is minus the others' sum.
         wrong = chances * (1 - targets)
         slopes = wrong - targets * wrong.sum(axis=2, keepdims=True)
-        return Fit(errors[..., 0], slopes[..., -outputs:], chances)
+        return RowErrors(errors=errors[..., 0], slopes=slopes[..., -outputs:], chances=chances)
 
-    def curvature(self, fit: Fit, dz: Array) -> tuple[Array, Array]:
-        assert fit.chances is not None
-        if dz.shape[2] == 1:
-            return dz, fit.chances.prod(axis=2, keepdims=True)
-        return dz - fit.chances[:, :, None] @ dz, fit.chances
+    def curvature(self, judged: RowErrors, dz: Array) -> tuple[Array, Array]:
+        chances = judged.chances
+        assert chances is not None
+        if dz.shape[2] == 1:  # p·(1 − p)
+            return dz, chances.prod(axis=2, keepdims=True)
+        return dz - chances[:, :, None] @ dz, chances  # The covariance of dz over the classes.
 
 
 CRITERIA = {"squared": SquaredError(), "cross-entropy": CrossEntropy()}

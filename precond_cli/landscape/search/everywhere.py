@@ -6,22 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from precond_cli.landscape.arithmetic.budget import Budget
 from precond_cli.landscape.arithmetic.intervals import Interval
 from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Shape
-from precond_cli.landscape.budget import Budget
-from precond_cli.landscape.losses.loss import FormulaLoss
+from precond_cli.landscape.losses.formula_loss import FormulaLoss
 from precond_cli.landscape.point import Point
+from precond_cli.landscape.roots.newton import Newton
 from precond_cli.landscape.search.bounds import algebraic_bounds, none_beyond
 from precond_cli.landscape.search.box import Search
-from precond_cli.landscape.search.newton import Newton
 
+# A cube's reach is half its side. A shell is what one cube adds to the one before.
 FIRST_REACH = 5.0
 _REACHES = (100.0, 1e4, 1e6, 1e9, 1e12, 1e15, 1e18, 1e21, 1e24, 1e30, 1e40, 1e60, 1e80, 1e100)
+_DOUBLED_REACHES = [FIRST_REACH * 2**k for k in range(1, 15)]
+# The last reach that is tried, by what has been found.
 _LAST_BESIDE_A_CONTINUUM = 1e4
 _LAST_UNPROVEN = 1e6
 _LAST_IN_VAIN = 1e30
-_FAR = 1e5
-_DOUBLED = [FIRST_REACH * 2**k for k in range(1, 15)]
+_FAR = 1e5  # Critical points of a wave this far out are taken to go on for ever.
 
 
 class Beyond(StrEnum):
@@ -54,17 +56,31 @@ def search_everywhere(loss: FormulaLoss, seconds: float, seed: int) -> Found:
     )
     budget = Budget(seconds)
     if _repeats(loss, budget):
-        for wider in _widened(loss, found, _DOUBLED, budget, seed):
-            if len(wider.points) > 1 or any(point.continuum for point in wider.points):
-                break
-        return wider._replace(complete=False, beyond=Beyond.MORE)
-    bounds, best = algebraic_bounds(loss), found
+        return _sample_of_endless(loss, found, budget, seed)
+    return _as_far_as_needed(loss, found, budget, seed)
+
+
+def _sample_of_endless(loss: FormulaLoss, found: Found, budget: Budget, seed: int) -> Found:
+    """Widen only until the box shows a pattern: two points, or a continuum."""
+    for wider in _widened(loss, found, _DOUBLED_REACHES, budget, seed):
+        if len(wider.points) > 1 or any(point.continuum for point in wider.points):
+            break
+    return wider._replace(complete=False, beyond=Beyond.MORE)
+
+
+def _as_far_as_needed(loss: FormulaLoss, found: Found, budget: Budget, seed: int) -> Found:
+    """Widen until it is proven that nothing lies beyond, or further shells are not worth it."""
+    bounds = algebraic_bounds(loss)
     enough = float(np.ceil(bounds.max()))
-    reaches = sorted({min(reach, enough) for reach in _REACHES if enough > FIRST_REACH})
+    reaches = sorted({min(reach, enough) for reach in _REACHES}) if enough > FIRST_REACH else []
+    best = found
     for wider in _widened(loss, found, reaches, budget, seed):
         # A shell that is neither proven nor adds a point does not spoil the proof within it.
-        keeps_proof = best.complete and not wider.complete and len(wider.points) == len(best.points)
-        best = best._replace(notes=wider.notes) if keeps_proof and best.points else wider
+        adds_nothing = not wider.complete and len(wider.points) == len(best.points)
+        if best.complete and best.points and adds_nothing:
+            best = best._replace(notes=wider.notes)
+        else:
+            best = wider
         if wider.complete and none_beyond(loss, wider.reach, bounds):
             return wider._replace(beyond=Beyond.NONE)
         if wider.reach >= _last_reach(wider):
@@ -83,7 +99,8 @@ def _last_reach(found: Found) -> float:
 
 
 def _cube(loss: FormulaLoss, reach: float) -> Interval:
-    return Interval(*np.outer([-reach, reach], np.ones(len(loss.variables))))
+    n = len(loss.variables)
+    return Interval(np.full(n, -reach), np.full(n, reach))
 
 
 def _widened(
@@ -110,15 +127,22 @@ def _widened(
 
 def _repeats(loss: FormulaLoss, budget: Budget) -> bool:
     """Whether a wave in the loss still makes critical points very far out."""
-    graph, n = loss.graph, len(loss.variables)
-    nodes = (graph.nodes[i] for i in graph.below([loss.root]) if graph.varies[i])
-    if not any(op == "apply" and PRIMITIVES[f].shape is Shape.WAVE for op, _, f in nodes):
+    graph = loss.graph
+    varying = (graph.nodes[i] for i in graph.below([loss.root]) if graph.varies[i])
+    functions = (PRIMITIVES[node.detail] for node in varying if node.op == "apply")
+    if not any(function.shape is Shape.WAVE for function in functions):
         return False
-    newton, rng = Newton(loss.stationary, np.ones(n), budget), np.random.default_rng(0)
-    count = min(64, max(4, newton.affordable(40, share=0.1)))
+    n = len(loss.variables)
+    iterations = 40
+    newton = Newton(loss.stationary, np.ones(n), budget)
+    count = min(64, max(4, newton.affordable(iterations, share=0.1)))
+    # Each coordinate starts far out to either side, or near zero.
+    rng = np.random.default_rng(0)
     starts = rng.uniform(_FAR, 2 * _FAR, (count, n)) * rng.choice([-1, 0, 1, 1], (count, n))
     starts += rng.normal(size=starts.shape)
-    landing = newton.solve(starts, reach=_FAR / 10, iterations=40)
-    far = landing.points[(landing.distance < 1e-8) & (abs(landing.points).max(axis=1) > _FAR / 2)]
-    far = far[~loss.domain(Interval(far, far))[1] & loss.stationary.is_tame(far)]
-    return bool(len(far))
+    landing = newton.solve(starts, reach=_FAR / 10, iterations=iterations)
+    is_root = landing.distance < 1e-8
+    is_far = abs(landing.points).max(axis=1) > _FAR / 2
+    roots = landing.points[is_root & is_far]
+    is_genuine = ~loss.domain(Interval(roots, roots)).undefined & loss.stationary.is_tame(roots)
+    return bool(is_genuine.any())

@@ -16,7 +16,7 @@ T = TypeVar("T")
 MAX_NODES = 250_000
 MAX_EXPONENT = 10_000
 _MAX_CONSTANT_BITS = 20_000
-_SLOW_STEP = 8
+_SLOW_STEP = 8  # A function or a general power takes as long as this many additions.
 
 
 class Algebra(Protocol[T]):
@@ -35,6 +35,12 @@ class Node(NamedTuple):
     operands: tuple[int, ...] = ()
     detail: Any = None  # The constant, the index, the exponent or the function's name.
 
+    @property
+    def operand(self) -> int:
+        """The only one, of a power, a function or a mean."""
+        [only] = self.operands
+        return only
+
 
 class Graph:
     """An algebra whose values are nodes. It folds rational constants exactly."""
@@ -44,9 +50,11 @@ class Graph:
         self.per_row: list[bool] = []  # Whether the node differs between the data's rows.
         self.varies: list[bool] = []  # Whether it depends on a variable.
         self._known: dict[Node, int] = {}
-        self.zero, self.one = self.constant(0), self.constant(1)
+        self.zero = self.constant(0)
+        self.one = self.constant(1)
 
     def _intern(self, op: str, operands: tuple[int, ...] = (), detail: Any = None) -> int:
+        """The index of this node, which is added if it is new."""
         node = Node(op, operands, detail)
         index = self._known.setdefault(node, len(self.nodes))
         if index == len(self.nodes):
@@ -59,20 +67,21 @@ class Graph:
         return index
 
     def rational(self, a: int) -> Fraction | None:
+        """The node's value, if it is a constant."""
         node = self.nodes[a]
         return node.detail if node.op == "constant" else None
 
     def constant(self, value: Fraction | int) -> int:
-        return self._intern("constant", (), Fraction(value))
+        return self._intern("constant", detail=Fraction(value))
 
     def pi(self) -> int:
         return self._intern("pi")
 
     def variable(self, index: int) -> int:
-        return self._intern("variable", (), index)
+        return self._intern("variable", detail=index)
 
     def column(self, index: int) -> int:
-        return self._intern("column", (), index)
+        return self._intern("column", detail=index)
 
     def add(self, a: int, b: int) -> int:
         p, q = self.rational(a), self.rational(b)
@@ -80,9 +89,10 @@ class Graph:
             return self.constant(p + q)
         if self.zero in (a, b):
             return b if a == self.zero else a
-        (r, first), (s, second) = self.coefficient(a), self.coefficient(b)
-        if first == second:
-            return self.scale(r + s, first)
+        a_factor, a_rest = self.coefficient(a)
+        b_factor, b_rest = self.coefficient(b)
+        if a_rest == b_rest:
+            return self.scale(a_factor + b_factor, a_rest)
         return self._intern("add", (min(a, b), max(a, b)))
 
     def subtract(self, a: int, b: int) -> int:
@@ -93,8 +103,11 @@ class Graph:
         op, operands, detail = self.nodes[a]
         if op == "constant":
             return detail, self.one
-        if op == "multiply" and (factor := self.rational(operands[0])) is not None:
-            return factor, operands[1]
+        if op == "multiply":
+            first, rest = operands
+            factor = self.rational(first)
+            if factor is not None:
+                return factor, rest
         return 1, a
 
     def scale(self, factor: Fraction | int, a: int) -> int:
@@ -105,38 +118,38 @@ class Graph:
         return a if factor == 1 else self._intern("multiply", (self.constant(factor), a))
 
     def multiply(self, a: int, b: int) -> int:
-        (p, a), (q, b) = self.coefficient(a), self.coefficient(b)
+        a_factor, a = self.coefficient(a)
+        b_factor, b = self.coefficient(b)
         if self.one in (a, b):
             product = b if a == self.one else a
         elif a == b:  # An interval knows that a square is never negative.
             product = self.power(a, 2)
         else:
             product = self._intern("multiply", (min(a, b), max(a, b)))
-        return self.scale(p * q, product)
+        return self.scale(a_factor * b_factor, product)
 
     def divide(self, a: int, b: int) -> int:
         return self.multiply(a, self.power(b, -1))
 
     def power(self, a: int, exponent: Fraction | int) -> int:
-        if exponent in (0, 1):
-            return a if exponent else self.one
+        if exponent == 0:
+            return self.one
+        if exponent == 1:
+            return a
         if not -MAX_EXPONENT <= exponent <= MAX_EXPONENT:
             raise InputError(f"an exponent is beyond the limit of {MAX_EXPONENT:,}")
-        op, operands, detail = self.nodes[a]
         if a == self.zero:
             if exponent < 0:
                 raise InputError("division by zero")
             return a
         if exponent.denominator == 1:
-            if op == "constant":
-                bits = max(detail.numerator.bit_length(), detail.denominator.bit_length()) - 1
-                if bits * abs(exponent) > _MAX_CONSTANT_BITS:
-                    raise InputError("a power of a number has too many digits")
-                return self.constant(detail ** int(exponent))
-            if op == "power" and detail.denominator == 1 and detail > 0:
-                return self.power(operands[0], detail * exponent)
-            if op == "apply" and detail == "abs" and exponent % 2 == 0:
-                return self.power(operands[0], exponent)
+            base = self.nodes[a]
+            if base.op == "constant":
+                return self.constant(_whole_power(base.detail, int(exponent)))
+            if base.op == "power" and base.detail.denominator == 1 and base.detail > 0:
+                return self.power(base.operand, base.detail * exponent)
+            if base.op == "apply" and base.detail == "abs" and exponent % 2 == 0:
+                return self.power(base.operand, exponent)
         return self._intern("power", (a,), Fraction(exponent))
 
     def apply(self, function: str, a: int) -> int:
@@ -156,36 +169,51 @@ class Graph:
         return sorted(needed)
 
 
+def _whole_power(number: Fraction, exponent: int) -> Fraction:
+    bits = max(number.numerator.bit_length(), number.denominator.bit_length()) - 1
+    if bits * abs(exponent) > _MAX_CONSTANT_BITS:
+        raise InputError("a power of a number has too many digits")
+    return number**exponent
+
+
 class Program:
     """The steps that compute some nodes of a graph."""
 
     def __init__(self, graph: Graph, outputs: Sequence[int]) -> None:
         self.outputs = list(outputs)
-        # A large Hessian is mostly one node, zero, so arrays are filled once for each node.
+        # A large Hessian is mostly one node, zero, so arrays are filled once for each node:
+        # `distinct` are the outputs to fill, and `sources` says which of those each one copies.
         places = {node: place for place, node in enumerate(self.outputs)}
         self.distinct = list(places.values())
         self.sources = [places[node] for node in self.outputs]
+
         order = graph.below(outputs)
         last_use = {a: index for index in order for a in graph.nodes[index].operands}
         kept = set(outputs)
-        self._steps = [
-            (i, *graph.nodes[i], {a for a in graph.nodes[i].operands if last_use[a] == i} - kept)
-            for i in order
-        ]
         self.size = len(order)
-        self._efforts = [0, 0]  # Once, and for each row of data.
+        self._steps = []
+        self._effort_once = 0
+        self._effort_per_row = 0
         for index in order:
-            op, _, detail = graph.nodes[index]
-            slow = op == "apply" or (op == "power" and detail != 2)
-            self._efforts[graph.per_row[index]] += _SLOW_STEP if slow else 1
+            op, operands, detail = graph.nodes[index]
+            spent = {a for a in operands if last_use[a] == index} - kept  # Freed after this step.
+            self._steps.append((index, op, operands, detail, spent))
+            is_slow = op == "apply" or (op == "power" and detail != 2)
+            effort = _SLOW_STEP if is_slow else 1
+            if graph.per_row[index]:
+                self._effort_per_row += effort
+            else:
+                self._effort_once += effort
 
     def effort(self, columns: Sequence[Sized]) -> int:
         """The work of a run at one point over this data, counted in additions."""
-        return self._efforts[0] + self._efforts[1] * (len(columns[0]) if columns else 0)
+        rows = len(columns[0]) if columns else 0
+        return self._effort_once + self._effort_per_row * rows
 
     def run(
         self, algebra: Algebra[T], variables: Sequence[T], replaced: Mapping[int, T] | None = None
     ) -> list[T]:
+        """The outputs. The nodes in `replaced` take the values given there."""
         values: dict[int, T] = {}
         for index, op, operands, detail, spent in self._steps:
             if replaced and index in replaced:

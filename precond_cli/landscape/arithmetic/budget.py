@@ -13,7 +13,8 @@ _PRECISE_OPERATION = 4e-6
 
 class Budget:
     def __init__(self, seconds: float) -> None:
-        self.seconds, self._grace = seconds, seconds / 2
+        self.seconds = seconds
+        self._grace = seconds / 2
 
     @property
     def exhausted(self) -> bool:

@@ -5,22 +5,30 @@ step is followed by a return to the floor, which makes the problem one of a sing
 There Newton's step s(t) has a simple zero, whatever the root's multiplicity, and secants find it.
 """
 
+from typing import NamedTuple
+
+from precond_cli.landscape.arithmetic.elimination import Elimination
 from precond_cli.landscape.arithmetic.precise import (
     BITS,
     ONE,
     ZERO,
-    Elimination,
     Matrix,
     Undefined,
     Vector,
     floats,
-    largest,
+    top_exponent,
 )
-from precond_cli.landscape.search.polish import Polisher, stepped_back
+from precond_cli.landscape.roots.polish import Polisher, stepped_back
 
 _SECANT_STEPS = 24
 _FLOOR_STEPS = 14
 _SETTLED_BITS = BITS - 16  # A step this far below the point no longer moves it.
+
+
+class _OnFloor(NamedTuple):
+    x: Vector
+    F: Vector
+    J: Matrix
 
 
 def root_along_valley(polisher: Polisher, start: Vector, reach: float) -> Vector | None:
@@ -28,40 +36,52 @@ def root_along_valley(polisher: Polisher, start: Vector, reach: float) -> Vector
         end = _walk_valley(polisher, start, reach)
     except Undefined:
         return None
-    return end and polisher.polish(end, reach)
+    return None if end is None else polisher.polish(end, reach)
 
 
 def _walk_valley(polisher: Polisher, start: Vector, reach: float) -> Vector | None:
-    pivots = Elimination(polisher.linearize(start)[1])
-    if not 1 < pivots.rank == len(start):
+    _, J = polisher.linearize(start)
+    pivots = Elimination(J)
+    if len(start) == 1 or pivots.rank < len(start):
         return None
-    weakest, t = pivots.rows[-1], pivots.columns[-1]
-    x, before = start, None
+    # The last pivot is the smallest, so its unknown runs along the valley.
+    weakest = pivots.rows[-1]
+    t = pivots.columns[-1]
+    x = start
+    last_t = last_s = None
     for _ in range(_SECANT_STEPS):
-        if polisher.budget.overdrawn or not (floor := _to_floor(polisher, x, weakest, t)):
+        if polisher.budget.overdrawn:
             return None
-        x, F, J = floor
-        step = Elimination(J).solve(F)
-        if not step[t] or (before and not step[t] - before[1]):
+        floor = _to_floor(polisher, x, weakest, t)
+        if floor is None:
+            return None
+        x = floor.x
+        step = Elimination(floor.J).solve(floor.F)
+        s = step[t]
+        if not s:
             return x
-        stretch = (x[t] - before[0]) / (step[t] - before[1]) if before else ONE
-        before = x[t], step[t].known_to()
-        x = stepped_back(x, [stretch * s for s in step])
+        stretch = ONE
+        if last_t is not None and last_s is not None:
+            change = s - last_s
+            if not change:
+                return x
+            stretch = (x[t] - last_t) / change
+        last_t = x[t]
+        last_s = s.as_exact()
+        x = stepped_back(x, [stretch * entry for entry in step])
         if not abs(floats(x) - floats(start)).max() <= reach:
             return None
     return None
 
 
-def _to_floor(
-    polisher: Polisher, x: Vector, weakest: int, t: int
-) -> tuple[Vector, Vector, Matrix] | None:
-    """Solve all the equations but the weakest, keeping unknown t. With F and J there."""
+def _to_floor(polisher: Polisher, x: Vector, weakest: int, t: int) -> _OnFloor | None:
+    """Solve all the equations but the weakest, keeping unknown t."""
     for _ in range(_FLOOR_STEPS):
         F, J = polisher.linearize(x)
         others = [i for i in range(len(F)) if i != weakest]
         walls = [[ZERO if j == t else entry for j, entry in enumerate(J[i])] for i in others]
         step = Elimination(walls).solve([F[i] for i in others])
-        if largest(step) <= largest(x) - _SETTLED_BITS:
-            return x, F, J
+        if top_exponent(step) <= top_exponent(x) - _SETTLED_BITS:
+            return _OnFloor(x, F, J)
         x = stepped_back(x, step)
     return None

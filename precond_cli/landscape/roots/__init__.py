@@ -1,0 +1,1 @@
+"""Solving equations from given starts, in floats and in high precision."""
