@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from precond_cli.errors import InputError
-from precond_cli.formats.hdf5 import read
+from precond_cli.formats.hdf5 import datasets
 from precond_cli.formats.inputs import open_array
 from tests.formats.forms import clean, hdf5, matlab, piped, read_all, read_one, run_python
 
@@ -180,14 +180,14 @@ def test_values_in_a_raw_external_file():
 def test_reading_in_blocks_does_not_unpack_chunks_over_and_over(chunks, rows, monkeypatch):
     stack = clean(64, 32, 32)
     hdf5("run.h5", stack, chunks=chunks, compression="gzip")
-    unpacked, read_box = [], read._LibraryArray.read_box
+    unpacked, read_box = [], datasets._LibraryArray.read_box
 
     def counting(self, box):
         spans = zip(box, chunks, strict=True)
         unpacked.append(np.prod([-(-s.stop // step) - s.start // step for s, step in spans]))
         return read_box(self, box)
 
-    monkeypatch.setattr(read._LibraryArray, "read_box", counting)
+    monkeypatch.setattr(datasets._LibraryArray, "read_box", counting)
     table = np.empty((64 * 32, 32), np.float32)
     with open_array("run.h5", notify=pytest.fail) as array:
         for row in range(0, len(table), rows):

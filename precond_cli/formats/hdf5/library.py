@@ -17,6 +17,7 @@ LIBRARY_ERRORS = (OSError, LookupError, ValueError, TypeError, RuntimeError, Ari
 
 
 def _access() -> Any:
+    """The library's settings for opening a file."""
     access = h5p.create(h5p.FILE_ACCESS)
     access.set_file_locking(False, ignore_when_disabled=True)  # Clusters' disks often have none.
     return access
@@ -27,6 +28,7 @@ _ACCESS = _access()
 
 @contextmanager
 def translating_errors() -> Iterator[None]:
+    """Turn the library's errors into ours."""
     try:
         yield
     except PrecondError:
@@ -38,7 +40,8 @@ def translating_errors() -> Iterator[None]:
         if "already open for write" in message:
             hint = "wait for the program that writes it; if that has died, run h5clear -s on it"
             raise InputError("the HDF5 file is marked as open for writing", hint=hint) from error
-        detail = found[1] if (found := re.search(r"\((.*)\)$", message)) else message
+        in_brackets = re.search(r"\((.*)\)$", message)  # As in "Unable to open file (THE CAUSE)".
+        detail = in_brackets[1] if in_brackets else message
         raise InputError(f"the HDF5 file is damaged or unreadable ({detail})") from error
 
 
@@ -54,7 +57,8 @@ def open_path(path: str) -> Any:
 
 class OpenFile:
     def __init__(self, source: FileSource, file_id: Any) -> None:
-        self.source, self.id = source, file_id
+        self.source = source
+        self.id = file_id
         self.name = h5f.get_name(file_id)
 
     def require_path(self, what: str) -> None:
@@ -76,8 +80,9 @@ def open_file(source: FileSource) -> OpenFile:
 
 
 def require_filters(creation: Any) -> None:
+    """Refuse a dataset with these creation properties unless the library can unpack it."""
     for index in range(creation.get_nfilters()):
-        code, _, _, label = creation.get_filter(index)
+        code, _flags, _options, label = creation.get_filter(index)
         if h5z.filter_avail(code):
             continue
         name = re.split(r"[;,]", name_text(label))[0] or "unknown"

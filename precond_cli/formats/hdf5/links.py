@@ -9,27 +9,41 @@ from h5py import h5f, h5l, h5o
 from precond_cli.formats.hdf5.library import open_path
 
 
-def with_prefix(variable: str, home: str) -> list[str]:
-    """The folders that one of the library's environment variables names."""
+def prefix_folders(variable: str, home: str) -> list[str]:
+    """The folders in one of the library's environment variables. `home` is the linking file."""
     folders = filter(None, os.environ.get(variable, "").split(":"))
     origin = os.path.dirname(os.path.abspath(home))
     return [folder.replace("${ORIGIN}", origin + "/") for folder in folders]
 
 
 def find_file(path: str, home: str, variable: str) -> str | None:
-    """Look where the library does: at an absolute path, under the prefix, beside `home`, here."""
-    relative = os.path.basename(path) if os.path.isabs(path) else path
-    folders = os.path.dirname(home), "", os.path.dirname(os.path.realpath(home))
-    places = [os.path.join(each, relative) for each in (*with_prefix(variable, home), *folders)]
+    """Where the library finds the file that `home` links to. It looks in this order."""
     if os.path.isabs(path):
-        places.insert(0, path)
-    return next(filter(os.path.isfile, places), None)
+        if os.path.isfile(path):
+            return path
+        path = os.path.basename(path)
+    folders = [
+        *prefix_folders(variable, home),
+        os.path.dirname(home),
+        "",  # The current folder.
+        os.path.dirname(os.path.realpath(home)),
+    ]
+    for folder in folders:
+        place = os.path.join(folder, path)
+        if os.path.isfile(place):
+            return place
+    return None
 
 
 def files_on_the_way(start: Any, name: bytes) -> Iterator[str]:
-    """From a file or group to an object that is known to open, so that no link goes in a circle."""
+    """The files that external links lead through, from a file or a group to the object `name`.
+
+    The object must be known to open. Otherwise the links could go in a circle.
+    """
     here = h5o.open(start, b"/" if name.startswith(b"/") else b".")
-    for link in (part for part in name.split(b"/") if part not in (b"", b".")):
+    for link in name.split(b"/"):
+        if link in (b"", b"."):
+            continue
         kind = here.links.get_info(link).type
         if kind == h5l.TYPE_SOFT:
             yield from files_on_the_way(here, here.links.get_val(link))

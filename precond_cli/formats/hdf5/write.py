@@ -27,7 +27,8 @@ _SCALAR = h5s.create(h5s.SCALAR)
 # Without times, equal results are equal files.
 _FILE_CREATION = h5p.create(h5p.FILE_CREATE)
 _FILE_CREATION.set_obj_track_times(False)
-_FILE_CREATION.set_attr_phase_change(32, 24)  # So that the settings need no heap and tree.
+# Up to 32 attributes stay in the root group's header, so the settings need no heap and tree.
+_FILE_CREATION.set_attr_phase_change(32, 24)
 
 _DATASET_CREATION = h5p.create(h5p.DATASET_CREATE)
 _DATASET_CREATION.set_obj_track_times(False)
@@ -49,7 +50,7 @@ def _scalar(value: Scalar) -> NDArray[Any]:
     if not isinstance(value, str):
         return np.array(value)
     text = name_bytes(value)
-    return np.array(text, h5py.string_dtype("utf-8", len(text) or 1))
+    return np.array(text, h5py.string_dtype("utf-8", max(len(text), 1)))
 
 
 class Hdf5Writer(FormatWriter):
@@ -61,7 +62,7 @@ class Hdf5Writer(FormatWriter):
         self._settings = dict(STAMP)
         access = h5p.create(h5p.FILE_ACCESS)
         access.set_fileobj_driver(h5fd.fileobj_driver, self._file)
-        access.set_alignment(PIECE, _PAGE)
+        access.set_alignment(PIECE, _PAGE)  # Datasets of a PIECE or more begin on a page.
         # Readable from HDF5 1.8 on. Unlike the oldest layout, it has checksums on its metadata.
         access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_V18)
         self._id = h5f.create(b"result", h5f.ACC_TRUNC, fcpl=_FILE_CREATION, fapl=access)
@@ -82,7 +83,8 @@ class Hdf5Writer(FormatWriter):
             dataset = h5d.create(self._id, name, kind, space, _DATASET_CREATION, _LINK_CREATION)
         finally:
             self._file.check()
-        return RecordSink(self._file, dataset.get_offset() or 0, Records(shape, dtype))
+        offset = dataset.get_offset() or 0  # An empty dataset has none.
+        return RecordSink(self._file, offset, Records(shape, dtype))
 
     def record_settings(self, settings: Mapping[str, Scalar]) -> None:
         self._settings.update(settings)
