@@ -73,9 +73,10 @@ def test_outputs(precond, specifier):
     assert Path("P.ark").read_bytes().isascii() == (",t" in specifier)
     expected = {"one": R["one"], "stack-0": R["stack"][0], "stack-1": R["stack"][1]}
     found = [read_all("ark:P.ark"), read_all("scp:P.scp")]
-    for source in ("ark:P.ark", "scp:P.scp") if COPY_MATRIX else ():
-        subprocess.run([COPY_MATRIX, source, "ark:copy.ark"], check=True, capture_output=True)
-        found.append(read_all("copy.ark"))
+    if COPY_MATRIX:
+        for source in ("ark:P.ark", "scp:P.scp"):
+            subprocess.run([COPY_MATRIX, source, "ark:copy.ark"], check=True, capture_output=True)
+            found.append(read_all("copy.ark"))
     for each in found:
         assert list(each) == list(expected)
         assert max(worst_error(each[key], leave_one_out(R)) for key, R in expected.items()) < 1e-6

@@ -80,9 +80,9 @@ def test_a_text_matrix_that_never_ends_is_refused_within_the_limit(precond):
     assert "limited to 256 MB" in Path("errors").read_text()
 
 
-@pytest.mark.parametrize("start", ["", "u [\n"])
-def test_a_line_too_long_for_the_limit_is_refused(start):
-    Path("wide").write_text(start + "1.5 " * 200_000 + "\n]" * bool(start))
+@pytest.mark.parametrize(("start", "end"), [("", ""), ("u [\n", "\n]")])
+def test_a_line_too_long_for_the_limit_is_refused(start, end):
+    Path("wide").write_text(start + "1.5 " * 200_000 + end)
     with pytest.raises(ResourceError, match="a line of"):
         read_all("wide", memory=8 << 20)
     assert [values.shape for values in read_all("wide").values()] == [(1, 200_000)]

@@ -87,7 +87,7 @@ def test_fields_written_in_interleaved_blocks(format, shape, to_pipe, in_order):
     def send(path):
         with open_output(path, format, force=False) as output:
             sink = output.create(None, "P", shape, P.dtype, in_order=in_order)
-            fields = ["gamma"] * output.is_container
+            fields = ["gamma"] if output.is_container else []
             sides = [output.create(None, field, gamma.shape, gamma.dtype) for field in fields]
             assert in_order or sink.seekable
 
@@ -215,7 +215,7 @@ def test_memory_does_not_grow_with_the_length(format):
     tracemalloc.start()
     try:
         with open_output("out", format, force=False) as output:
-            fields = ["P", *["gamma"] * output.is_container]
+            fields = ["P", "gamma"] if output.is_container else ["P"]
             sinks = [output.create(None, f, (320, 4096, 8), block.dtype) for f in fields]
             for index in range(320):
                 for sink in sinks:

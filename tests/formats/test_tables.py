@@ -128,7 +128,7 @@ def test_a_message_that_names_the_cause(text, words):
     st.booleans(),
 )
 def test_whatever_savetxt_writes(values, separator, comments, has_header):
-    header = separator.join(f"c{i}" for i in range(values.shape[1])) * has_header
+    header = separator.join(f"c{i}" for i in range(values.shape[1])) if has_header else ""
     np.savetxt("R.txt", values, delimiter=separator, header=header, comments=comments)
     assert_array_equal(read_one("R.txt"), values)
 
