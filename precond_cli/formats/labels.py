@@ -17,6 +17,8 @@ from precond_cli.formats.storage.text import remaining_text, strings_of
 
 Label = str | int | float
 
+_EXACT_BELOW = 2**53  # Arrays are read as floats, and float64 rounds larger integers.
+
 
 class StoredLabels(NamedTuple):
     values: NDArray[Any]
@@ -61,8 +63,16 @@ def _values(found: StoredArray | Exception) -> NDArray[Any]:
         return words if isinstance(words, np.ndarray) else np.asarray(words, dtype=object)
     if isinstance(found, Exception):
         raise found
-    values = found.read()  # Always floats.
-    return values.astype(np.int64) if found.holds_integers else values
+    values = found.read()
+    if not found.holds_integers:
+        return values
+    if np.abs(values).max() >= _EXACT_BELOW:
+        raise InputError(
+            "integer labels of 2⁵³ or more cannot be read exactly",
+            where=found.label,
+            hint="save them as text, as with labels.astype(str)",
+        )
+    return values.astype(np.int64)
 
 
 def plain_label(value: Any) -> Label:

@@ -64,6 +64,19 @@ def test_an_empty_last_line_is_a_label_if_a_row_needs_it(text, expected):
     assert [labels.of(array, row) for row in range(3)] == expected
 
 
+@pytest.mark.parametrize("too_large", [2**53 + 1, -(2**53) - 1, np.uint64(2**64 - 1)])
+def test_an_integer_label_is_exact_or_refused(too_large):
+    array = Batching("R.npy", None, (2, 2), "float32", Reading())
+    np.save("ids.npy", [2**53 - 1, 1 - 2**53])
+    assert [Labels("ids.npy").of(array, row) for row in range(2)] == [2**53 - 1, 1 - 2**53]
+    ids = np.full(2, too_large)
+    np.save("ids.npy", ids)
+    with pytest.raises(InputError, match="cannot be read exactly"):
+        Labels("ids.npy")
+    np.save("ids.npy", ids.astype(str))
+    assert Labels("ids.npy").of(array, 0) == str(too_large)
+
+
 def test_a_narrow_table_stays_within_the_limit_or_is_refused(precond):
     Path("narrow.csv").write_text("0.5,1\n2,0.3\n1,1.5\n" * 200_000)
     command = ["precondition", "narrow.csv", "--max-memory", "8M"]
