@@ -90,17 +90,17 @@ def optimizer_steps(folder):
     torch.manual_seed(0)
     wide = partial(transformer, width=256, depth=2, heads=4)
     cases = {  # Each with its model, its batch and its turns.
-        "Transformer of the race, 2048 tokens": (transformer, random_text(32, 64), 3),
+        "Transformer of the race, 2048 tokens": (transformer, random_text(32, 64), 2),
         "Transformer of width 256, 256 tokens": (wide, random_text(4, 64), 1),
         "Dense network of the race, 256 rows": (
             dense,
             (torch.randint(SYMBOLS, (256, 16)), torch.randint(SYMBOLS, (256,))),
-            7,
+            5,
         ),
         "Dense, 64-128-128-10, 128 rows": (
             lambda: nn.Sequential(*dense_layers(64, 128, 128, 10)),
             (torch.rand(128, 64), torch.randint(10, (128,))),
-            25,
+            15,
         ),
     }
     if device == "cuda":
