@@ -35,7 +35,8 @@ def test_momentum_matches_its_closed_form(precond):
             assert list(run["step"]) == list(range(61))
             for x, h, start in zip(run["path"][:].T, (2, 20), (3, -1), strict=True):
                 r, s = np.roots([1, -(1 + mu - 0.03 * h), mu])
-                share, t = (1 - 0.03 * h - s) / (r - s), np.arange(61)
+                share = (1 - 0.03 * h - s) / (r - s)
+                t = np.arange(61)
                 expected = start * (share * r**t + (1 - share) * s**t)
                 np.testing.assert_allclose(x, expected.real, rtol=0, atol=1e-13)
             np.testing.assert_allclose(run["loss"], run["path"][:] ** 2 @ [1, 10], rtol=1e-14)

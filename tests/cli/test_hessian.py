@@ -75,7 +75,9 @@ def test_expect(precond):
 def test_data_from_npz_and_hdf5(precond):
     data = np.load(SAMPLES / "line.npz")
     with h5py.File("run.h5", "w") as file:
-        file["train/x"], file["train/y"], file["test/x"] = data["x"], data["y"], [1.0]
+        file["train/x"] = data["x"]
+        file["train/y"] = data["y"]
+        file["test/x"] = [1.0]
     slope = data["x"] @ data["y"] / (data["x"] @ data["x"])
     for address in (SAMPLES / "line.npz", "run.h5:train"):
         (result,) = precond.json("hessian", "(y - w1*w2*x)^2", "--data", address)

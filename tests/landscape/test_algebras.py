@@ -52,21 +52,23 @@ def oracle(text):
 def test_derivatives_match_sympy(seed):
     rng = random.Random(seed)
     text = f"{SMOOTH[seed % len(SMOOTH)].format('x - y/2')} * {random_formula(rng, SMOOTH)}"
-    loss, point = formula_loss(text, "xy", {}), np.array([rng.uniform(-2, 2) for _ in "xy"])
+    loss = formula_loss(text, "xy", {})
+    point = np.array([rng.uniform(-2, 2) for _ in "xy"])
     with mpmath.workprec(400):
         truth = oracle(text)(*map(mpmath.mpf, point))
         precise = evaluate_precisely(loss.slopes.with_jacobian, exact(point))
         for ours, theirs in zip(precise, truth[1:], strict=True):
             assert abs(mpmath.mpf(ours.raw) - theirs) < 1e-100
     value, gradient = loss.value_and_gradient(point)
-    hessian = loss.slopes.linearize(point[None])[1]
+    _, hessian = loss.gradient_and_hessian(point)
     ours = [value, *gradient, *hessian.ravel()]
     np.testing.assert_allclose(ours, np.array(truth, dtype=float), rtol=1e-10, atol=1e-12)
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_intervals_enclose_sampled_values(seed):
-    rng, draws = random.Random(seed), np.random.default_rng(seed)
+    rng = random.Random(seed)
+    draws = np.random.default_rng(seed)
     text = random_formula(rng, SMOOTH + 2 * ROUGH + ["abs({})", "relu({})"] * 2)
     loss = formula_loss(text, "xy", {})
     low = draws.uniform(-3, 3, (12, 2))
@@ -76,7 +78,7 @@ def test_intervals_enclose_sampled_values(seed):
         assert not np.isnan(bounds).any()
         for i in range(12):
             for point in (boxes.low[i], boxes.high[i], draws.uniform(*boxes.pick(i))):
-                if not np.isfinite(loss.values(point[None])[0]):
+                if not np.isfinite(loss.value_at(point)):
                     continue
                 # In high precision, so that an error of one rounding would show.
                 values = evaluate_precisely(program, exact(np.clip(point, *boxes.pick(i))))
@@ -87,7 +89,7 @@ def test_intervals_enclose_sampled_values(seed):
 @pytest.mark.parametrize("shape", SMOOTH)
 def test_taylor_series_match_mpmath(shape):
     text = shape.format("0.4 + x - x**2")
-    algebra = SeriesAlgebra(1, 8, Budget(100))
+    algebra = SeriesAlgebra(variables=1, order=8, budget=Budget(seconds=100))
     start = algebra.lift(Precise.of(Fraction(1, 4))) + algebra.unknown(0)
     series = formula_loss(text, None, {}).value_program.run(algebra, [start])[0]
     f = sympy.lambdify(X, sympy.sympify(text, NAMES, rational=True), "mpmath")
@@ -100,21 +102,21 @@ def test_taylor_series_match_mpmath(shape):
 @pytest.mark.parametrize("text", ["(y - a*b*x - a*x^2)^2", "(y - a*tanh(b*x))^2", "x*a^2/b + y"])
 def test_a_loss_over_data_is_the_mean_of_its_rows(text):
     x, y = np.random.default_rng(0).normal(size=(2, 7)) * [[1e3], [1e-3]]
-    loss, point = formula_loss(text, None, {"x": x, "y": y}), np.array([0.3, -0.002])
+    loss = formula_loss(text, None, {"x": x, "y": y})
+    point = np.array([0.3, -0.002])
     rows = [
         formula_loss(text.replace("x", f"({p})").replace("y", f"({q})"), None, {})
         for p, q in zip(x, y, strict=True)
     ]
-    for ours, each in zip(
-        loss.slopes.linearize(point[None]),
-        zip(*(row.slopes.linearize(point[None]) for row in rows), strict=True),
-        strict=True,
-    ):
-        np.testing.assert_allclose(ours, np.mean(each, axis=0), rtol=1e-11)
+    gradient, hessian = loss.gradient_and_hessian(point)
+    gradients, hessians = zip(*(row.gradient_and_hessian(point) for row in rows), strict=True)
+    np.testing.assert_allclose(gradient, np.mean(gradients, axis=0), rtol=1e-11)
+    np.testing.assert_allclose(hessian, np.mean(hessians, axis=0), rtol=1e-11)
     value, gradient = loss.value_and_gradient(point, np.array([1, 4]))
-    singles = [rows[i].value_and_gradient(point) for i in (1, 4)]
-    assert value == pytest.approx((singles[0][0] + singles[1][0]) / 2)
-    np.testing.assert_allclose(gradient, (singles[0][1] + singles[1][1]) / 2)
+    first_value, first_gradient = rows[1].value_and_gradient(point)
+    second_value, second_gradient = rows[4].value_and_gradient(point)
+    assert value == pytest.approx((first_value + second_value) / 2)
+    np.testing.assert_allclose(gradient, (first_gradient + second_gradient) / 2)
     bounds = enclose(loss.value_program, Interval(point[None], point[None]), loss.columns)
-    truth = float(evaluate_precisely(loss.value_program, exact(point), loss.columns)[0])
+    truth = float(loss.precise_value(exact(point)))
     assert bounds.low[0, 0] <= truth <= bounds.high[0, 0]

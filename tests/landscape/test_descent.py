@@ -8,7 +8,7 @@ from precond_cli.landscape.losses.network import Network
 
 def descend(loss, start, lr=0.05, momentum=0, batch_size=None, steps=3000, escape=False):
     loss = formula_loss(loss, None, {}) if isinstance(loss, str) else loss
-    schedule = Schedule(lr, momentum, batch_size, steps, 1e-8, escape)
+    schedule = Schedule(lr, momentum, batch_size, steps, tolerance=1e-8, escape=escape)
     rng = np.random.default_rng(0)
     return Descent(loss, loss.value_and_gradient, np.array(start, float), schedule, rng).run()
 
@@ -60,9 +60,8 @@ def test_it_escapes_one_point_after_another():
 def test_small_batches_leave_a_point_where_only_the_mean_gradient_vanishes():
     loss = formula_loss("(w^2 - 1)^2 + a*w", None, {"a": [-0.1, 0.1]})
     assert descend(loss, [0]).stopped == "maximum"
-    assert abs(descend(loss, [0], batch_size=1, steps=200).final.at[0]) == pytest.approx(
-        1, abs=0.01
-    )
+    [w] = descend(loss, [0], batch_size=1, steps=200).final.at
+    assert abs(w) == pytest.approx(1, abs=0.01)
 
 
 def test_a_network_that_diverges_is_still_described():
@@ -73,7 +72,7 @@ def test_a_network_that_diverges_is_still_described():
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():
-    batches = minibatches(10, 4, np.random.default_rng(0))
+    batches = minibatches(rows=10, size=4, rng=np.random.default_rng(0))
     epochs = [[next(batches) for _ in range(3)] for _ in range(4)]
     assert [len(batch) for batch in epochs[0]] == [4, 4, 2]
     orders = {tuple(np.concatenate(epoch)) for epoch in epochs}

@@ -10,8 +10,14 @@ from tests.landscape.test_search import assert_points
 from tests.truth import ROOT
 
 LINES = (ROOT / "tests/data/exercises.tsv").read_text("utf-8").splitlines()
-EXERCISES = [(*line.split("\t"), "")[:3] for line in LINES]
 KINDS = {"min": "minimum", "max": "maximum"}
+
+
+def exercise(typed, answer, options=""):
+    return typed, answer, options
+
+
+EXERCISES = [exercise(*line.split("\t")) for line in LINES]
 
 
 def value_of(text):
@@ -21,10 +27,13 @@ def value_of(text):
 @pytest.mark.parametrize(("typed", "answer", "options"), EXERCISES)
 def test_the_answer(typed, answer, options):
     flag, _, values = options.partition(" ")
-    result = critical_points(typed, **({flag[2:]: value_of(values)} if flag else {}))
+    keywords = {flag.removeprefix("--"): value_of(values)} if flag else {}
+    result = critical_points(typed, **keywords)
     parts = [part.split() for part in answer.split("; ") if part not in ("more", "none")]
-    assert_points(result, [(value_of(at), KINDS.get(kind, kind)) for at, kind, *_ in parts], 1e-7)
+    expected = [(value_of(at), KINDS.get(kind, kind)) for at, kind, *_ in parts]
+    assert_points(result, expected, tolerance=1e-7)
     assert sum(not point.smooth for point in result.points) == answer.count("kink")
     assert (result.beyond == "more") == ("more" in answer)
-    for point in (point for point in result.points if point.exact):
-        np.testing.assert_allclose([value_of(x) for x in point.exact], point.at, rtol=1e-13)
+    for point in result.points:
+        if point.exact:
+            np.testing.assert_allclose([value_of(x) for x in point.exact], point.at, rtol=1e-13)

@@ -10,16 +10,16 @@ X = RNG.uniform(-1, 1, (20, 2))
 Y = np.column_stack([np.tanh(4 * X[:, 0] * X[:, 1]), X[:, 0] ** 2])
 
 
+def weighted_sum(layer, unit, signals):
+    products = [f"w{layer}_{unit}_{j}*({a})" for j, a in enumerate(signals, 1)]
+    return "+".join([*products, f"b{layer}_{unit}"])
+
+
 def written_out(network):
     """The same loss as a formula, whose derivatives come from the graph."""
     signals = ["x1", "x2"]
     for layer, size in enumerate(network.sizes[1:], 1):
-        signals = [
-            "+".join(
-                [*(f"w{layer}_{i}_{j}*({a})" for j, a in enumerate(signals, 1)), f"b{layer}_{i}"]
-            )
-            for i in range(1, size + 1)
-        ]
+        signals = [weighted_sum(layer, unit, signals) for unit in range(1, size + 1)]
         if layer < len(network.shapes) and network.activation != "linear":
             signals = [f"{network.activation}({z})" for z in signals]
     text = "+".join(f"({z} - y{i})^2" for i, z in enumerate(signals, 1))
@@ -48,16 +48,17 @@ def test_derivatives_match_the_formula(sizes, activation):
 
 def test_every_point_found_is_critical_and_of_its_kind():
     network = Network((2, 3, 1), "tanh", X, Y[:, :1])
-    formula, result = written_out(network), critical_points(network, budget=1)
+    formula = written_out(network)
+    result = critical_points(network, budget=1)
     assert not result.complete
     assert len(result.points) >= 4
     for point in result.points:
-        (gradient,), (hessian,) = formula.slopes.linearize(np.array([point.at]))
+        gradient, hessian = formula.gradient_and_hessian(np.array(point.at))
         assert abs(gradient).max() < 1e-9
         np.testing.assert_allclose(point.eigenvalues, np.linalg.eigvalsh(hessian)[::-1], atol=1e-4)
         if point.kind == "saddle":
             moved = np.add(point.at, np.multiply(point.escape, point.way_out.step))
-            assert formula.values(moved[None])[0] < point.value
+            assert formula.value_at(moved) < point.value
         if point.kind == "minimum":
             assert np.linalg.eigvalsh(hessian)[0] > -1e-9
 
@@ -75,7 +76,7 @@ def test_a_loss_that_falls_for_ever_is_mentioned():
 
 def test_a_linear_network_reaches_least_squares():
     lowest = critical_points(Network((2, 1, 1), "linear", X, Y[:, 0]), budget=0.5).points[0]
-    residual = np.linalg.lstsq(np.column_stack([X, np.ones(20)]), Y[:, 0])[1][0]
+    _, [residual], _, _ = np.linalg.lstsq(np.column_stack([X, np.ones(20)]), Y[:, 0])
     assert (lowest.kind, lowest.continuum) == ("minimum", 2)
     assert lowest.value == pytest.approx(residual / 20)
 
@@ -85,7 +86,10 @@ def test_the_origin_of_a_deep_linear_network_is_never_a_minimum(depth):
     x = X[:, 0] - X[:, 0].mean()
     network = Network((1,) * (depth + 1), "linear", x, x)
     (point,) = critical_points(network, at=np.zeros(2 * depth)).points
-    assert point.kind == "saddle" if depth <= 4 else point.kind in ("saddle", "undecided")
+    if depth <= 4:
+        assert point.kind == "saddle"
+    else:
+        assert point.kind in ("saddle", "undecided")
 
 
 def test_saturation_is_no_critical_point():

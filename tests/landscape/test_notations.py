@@ -15,12 +15,18 @@ BUILT_IN = vars(math) | {"abs": abs, "max": max}
 
 
 def is_refusal(meaning):
+    """A refusal is given as words of its message, and a meaning as Python."""
     return meaning.replace(" ", "").isalpha()
 
 
-@pytest.mark.parametrize(("typed", "plain"), [e for e in EXERCISES if not is_refusal(e[1])])
+READINGS = [(typed, meaning) for typed, meaning in EXERCISES if not is_refusal(meaning)]
+REFUSALS = [(typed, meaning) for typed, meaning in EXERCISES if is_refusal(meaning)]
+
+
+@pytest.mark.parametrize(("typed", "plain"), READINGS)
 def test_the_meaning_and_the_text_as_read(typed, plain):
-    loss, code = formula_loss(typed, None, {}), compile(plain, "", "eval")
+    loss = formula_loss(typed, None, {})
+    code = compile(plain, "", "eval")
     assert set(loss.variables) == set(code.co_names) - set(BUILT_IN)
     points = np.random.default_rng(0).uniform(0.2, 1.8, (4, len(loss.variables)))
     expected = [eval(code, BUILT_IN | dict(zip(loss.variables, p, strict=True))) for p in points]
@@ -29,7 +35,7 @@ def test_the_meaning_and_the_text_as_read(typed, plain):
         np.testing.assert_allclose(each.values(points), expected, rtol=1e-12)
 
 
-@pytest.mark.parametrize(("typed", "cause"), [e for e in EXERCISES if is_refusal(e[1])])
+@pytest.mark.parametrize(("typed", "cause"), REFUSALS)
 def test_refusals(typed, cause):
     with pytest.raises(InputError, match=cause):
         formula_loss(typed, None, {})

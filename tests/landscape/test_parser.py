@@ -14,7 +14,8 @@ A, B = 0.7, 1.3
 
 def value(text):
     loss = formula_loss(text, None, {})
-    return loss.variables, loss.values(np.array([[A, B][: len(loss.variables)]]))[0]
+    point = np.array([A, B][: len(loss.variables)])
+    return loss.variables, loss.value_at(point)
 
 
 @pytest.mark.parametrize(

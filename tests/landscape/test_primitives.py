@@ -25,19 +25,23 @@ def test_the_shape_encloses_every_value(name):
 
 
 def test_values_slopes_and_bounds(name):
-    f, points = PRIMITIVES[name], samples(name, 40)
+    f = PRIMITIVES[name]
+    points = samples(name, 40)
     with mpmath.workdps(40):
         for u in map(mpmath.mpf, points):
-            value, rate = f.mpmath(mpmath.mp, u), mpmath.diff(lambda v: f.mpmath(mpmath.mp, v), u)
+            value = f.mpmath(mpmath.mp, u)
+            rate = mpmath.diff(lambda v: f.mpmath(mpmath.mp, v), u)
             assert f.numpy(float(u)) == pytest.approx(float(value), rel=1e-14)
             assert slope(Floats(()), name, float(u)) == pytest.approx(float(rate), rel=1e-10)
             assert f.between[0] < value < f.between[1]
 
 
 def test_the_domain_and_the_kink(name):
-    f, points = PRIMITIVES[name], np.linspace(-3, 3, 20)
+    f = PRIMITIVES[name]
+    points = np.linspace(-3, 3, 20)
+    low, high = f.domain.value
     with np.errstate(all="ignore"):
-        is_inside = (points > f.domain.value[0]) & (points < f.domain.value[1])
+        is_inside = (points > low) & (points < high)
         assert (np.isfinite(f.numpy(points)) == is_inside).all()
         left, middle, right = f.numpy(np.array([-1e-6, 0, 1e-6]))
         assert f.has_kink == (abs(right - left) > 0.1 or abs(left + right - 2 * middle) > 1e-9)

@@ -33,9 +33,8 @@ def test_known_losses(case):
         assert (point.escape is not None) == (point.kind == "saddle")
         if point.escape:
             assert np.linalg.norm(point.escape) == pytest.approx(1)
-            assert f(*np.add(point.at, np.multiply(point.escape, point.way_out.step))) < f(
-                *point.at
-            )
+            moved = np.add(point.at, np.multiply(point.escape, point.way_out.step))
+            assert f(*moved) < f(*point.at)
 
 
 @pytest.mark.parametrize(
@@ -143,25 +142,23 @@ def test_each_branch_of_a_continuum_is_reported_once(loss, expected):
     assert not result.complete
 
 
+def real_roots(polynomial, *, within):
+    lower_ends = (low for (low, _high), _count in sympy.Poly(polynomial).intervals(eps=1e-13))
+    return [float(low) for low in lower_ends if abs(low) < within]
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_polynomials_against_elimination(seed):
     rng = random.Random(seed)
     terms = (rng.randint(-9, 9) * X**i * Y**j for i in range(5) for j in range(5 - i))
     f = sum(terms) + X**4 / 7 + Y**4 / 3 + X / 11 + Y / 13
     gradient = [sympy.Poly(f.diff(v), X, Y) for v in (X, Y)]
-    xs, ys = (
-        [
-            float(low)
-            for (low, _), _ in sympy.Poly(sympy.resultant(*gradient, v)).intervals(eps=1e-13)
-            if abs(low) < 3
-        ]
-        for v in (Y, X)
-    )
+    xs = real_roots(sympy.resultant(*gradient, Y), within=3)
+    ys = real_roots(sympy.resultant(*gradient, X), within=3)
     truth = [(x, y) for x in xs for y in ys if max(abs(g(x, y)) for g in gradient) < 1e-7]
     hessian = sympy.lambdify([X, Y], sympy.hessian(f, [X, Y]))
-    kinds = [
-        ["maximum", "saddle", "minimum"][sum(np.linalg.eigvalsh(hessian(*p)) > 0)] for p in truth
-    ]
+    by_positive_eigenvalues = {0: "maximum", 1: "saddle", 2: "minimum"}
+    kinds = [by_positive_eigenvalues[sum(np.linalg.eigvalsh(hessian(*p)) > 0)] for p in truth]
     result = critical_points(str(f), box=(-3, 3))
     assert result.complete
     assert_points(result, list(zip(truth, kinds, strict=True)))
@@ -236,9 +233,8 @@ def test_least_squares_and_proportional_columns():
 
 def test_underflow_in_the_data_is_no_critical_point():
     x = np.linspace(900, 1000, 100)
-    assert not critical_points(
-        "exp(-x*a) + exp(-2x*a)", data={"x": x}, box=(1, 5), budget=0.2
-    ).points
+    result = critical_points("exp(-x*a) + exp(-2x*a)", data={"x": x}, box=(1, 5), budget=0.2)
+    assert not result.points
 
 
 @pytest.mark.parametrize("box", [(1, 1), (2, 1), (0, np.inf), (np.nan, 1), {"z": (0, 1)}, (-5, -1)])

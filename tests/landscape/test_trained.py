@@ -5,18 +5,23 @@ import pytest
 
 from tests.truth import ROOT
 
-XOR, SINC = ROOT / "sample_data/xor.npz", ROOT / "sample_data/sinc.csv"
+XOR = ROOT / "sample_data/xor.npz"
+SINC = ROOT / "sample_data/sinc.csv"
 
 
 def gradient(w, x, y, hidden, activation, criterion):
     """Backpropagation by hand, in complex numbers, so that a complex step differentiates it."""
     ones = np.ones((len(x), 1))
     split = hidden * (x.shape[1] + 1)
-    first, second = w[:split].reshape(hidden, -1), w[split:].reshape(-1, hidden + 1)
+    first = w[:split].reshape(hidden, -1)
+    second = w[split:].reshape(-1, hidden + 1)
     z = np.c_[x, ones] @ first.T
-    h, slope = (
-        (np.tanh(z), np.cosh(z) ** -2) if activation == "tanh" else (z * (z.real > 0), z.real > 0)
-    )
+    if activation == "tanh":
+        h = np.tanh(z)
+        slope = np.cosh(z) ** -2
+    else:
+        h = np.where(z.real > 0, z, 0)
+        slope = np.where(z.real > 0, 1, 0)
     out = np.c_[h, ones] @ second.T
     if criterion == "squared":
         error = 2 * (out - y[:, None])
@@ -38,28 +43,33 @@ def gradient(w, x, y, hidden, activation, criterion):
 )
 def test_eigenvalues_are_the_hessians_own(precond, model, activation, criterion, training):
     x, y = np.load(XOR).values()
-    data, y = XOR, y.ravel()
+    y = y.ravel()
+    data = XOR
     if criterion == "cross-entropy":
-        data, y = "classes.csv", np.digitize(y, [-0.3, 0.3])
+        data = "classes.csv"
+        y = np.digitize(y, [-0.3, 0.3])
         np.savetxt(data, np.c_[y, x], delimiter=",", header="y,a,b", comments="")
     if model == "1-128-1":
-        data, (x, y) = SINC, np.loadtxt(SINC, delimiter=",", skiprows=1, unpack=True)
+        data = SINC
+        x, y = np.loadtxt(SINC, delimiter=",", skiprows=1, unpack=True)
         x = x[:, None]
     loss = f"--model {model} --activation {activation} --loss {criterion} {training}"
     [run] = precond.json("descend", "--data", data, *loss.split())
-    w, settings = np.array(run["end"]), (x, y, int(model.split("-")[1]), activation, criterion)
+    w = np.array(run["end"])
+    _, hidden, _ = map(int, model.split("-"))
+    settings = (x, y, hidden, activation, criterion)
     H = np.array([gradient(w + 1e-40j * e, *settings).imag * 1e40 for e in np.eye(len(w))])
-    truth, ours = np.linalg.eigvalsh(H)[::-1], np.array(run["final"]["eigenvalues"])
+    truth = np.linalg.eigvalsh(H)[::-1]
+    ours = np.array(run["final"]["eigenvalues"])
     np.testing.assert_allclose(ours, truth, rtol=0, atol=1e-12 * truth[0])
-    signs = np.sign(truth) * (abs(truth) > 1e-13 * truth[0])
+    signs = np.where(abs(truth) > 1e-13 * truth[0], np.sign(truth), 0)
     np.testing.assert_array_equal(np.sign(ours), signs)
     assert run["final"]["minimum_ratio"] == (signs > 0).mean()
     length = np.linalg.norm(gradient(w, *settings))
     assert run["final"]["gradient_norm"] == pytest.approx(length)
-    assert "--stop-gradient" not in training or (run["stopped"], length < 0.003) == (
-        "small-gradient",
-        True,
-    )
+    if "--stop-gradient" in training:
+        assert run["stopped"] == "small-gradient"
+        assert length < 0.003
 
 
 def test_held_out_rows_are_not_trained_on(precond):

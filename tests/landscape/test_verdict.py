@@ -36,10 +36,12 @@ def assert_escapes(loss, variables, at, point):
 def test_known_points(case):
     point = examine(case["loss"], case["at"], variables=case["variables"])
     assert (point.kind, point.degenerate) == (case["kind"], case["degenerate"])
-    loss, variables = sympy.sympify(case["loss"], rational=True), sympy.symbols(case["variables"])
+    loss = sympy.sympify(case["loss"], rational=True)
+    variables = sympy.symbols(case["variables"])
     hessian = sympy.hessian(loss, variables).subs(dict(zip(variables, case["at"], strict=True)))
     truth = np.linalg.eigvalsh(np.array(hessian, dtype=float))[::-1]
-    np.testing.assert_allclose(point.eigenvalues, truth, rtol=1e-12, atol=1e-15 * point.degenerate)
+    around_zero = 1e-15 if point.degenerate else 0
+    np.testing.assert_allclose(point.eigenvalues, truth, rtol=1e-12, atol=around_zero)
     if point.kind == "saddle":
         assert_escapes(loss, variables, case["at"], point)
 
