@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 
 _MOST_DOTS = 200
 _BARS_TO_A_DECADE = 5
@@ -29,7 +29,7 @@ def draw_spectra(axes: Axes, shown: Sequence[tuple[str, Sequence[float]]], total
     axes.legend(title=f"the first {len(shown)} of {total:,}" if total > len(shown) else None)
 
 
-def draw_density(axes: Axes, *, nodes: Array, counts: Array, widths: Array) -> None:
+def draw_density(axes: Axes, *, nodes: FloatArray, counts: FloatArray, widths: FloatArray) -> None:
     """A histogram of eigenvalues, of which `counts` lie within about `widths` of the rising nodes.
 
     Each bar spans the same factor, but for the one at 0, where the nodes cannot tell more.

@@ -20,7 +20,7 @@ from precond_cli.formats.inputs import files_behind
 from precond_cli.formats.outputs import CONTAINERS, Target, open_output, targets_of
 from precond_cli.formats.storage.atomic import Drafts
 from precond_cli.formats.storage.targets import check_target
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.descent import (
     MAX_KEPT,
     MIN_KEPT,
@@ -140,7 +140,7 @@ class Run:
         return value if math.isfinite(value) else None
 
     @property
-    def start(self) -> Array:
+    def start(self) -> FloatArray:
         return self.outcome.path.points[0]
 
     @property
@@ -148,11 +148,11 @@ class Run:
         return self.outcome.stopped is Stop.DIVERGED
 
     @cached_property
-    def points(self) -> Array:
+    def points(self) -> FloatArray:
         return np.array(self.outcome.path.points)
 
     @cached_property
-    def losses(self) -> Array:
+    def losses(self) -> FloatArray:
         """Along the path, over all the rows."""
         return self.loss.values(self.points)
 
@@ -171,7 +171,7 @@ def by_setting(runs: Iterable[Run]) -> dict[Hyperparameters, list[Run]]:
 
 
 def run_all(
-    loss: Loss, held_out: Loss | None, start: Array | None, grid: Grid, advance: Advance
+    loss: Loss, held_out: Loss | None, start: FloatArray | None, grid: Grid, advance: Advance
 ) -> Iterator[Run]:
     """Each run as it ends. With `grid.best`, only those at each setting's best rate."""
     runs = _every_run(loss, held_out, start, grid, advance)
@@ -194,7 +194,7 @@ def _standing(runs: list[Run]) -> tuple[float, float]:
 
 
 def _every_run(
-    loss: Loss, held_out: Loss | None, start: Array | None, grid: Grid, advance: Advance
+    loss: Loss, held_out: Loss | None, start: FloatArray | None, grid: Grid, advance: Advance
 ) -> Iterator[Run]:
     """Runs with the same seed share their random start, and their order of the rows."""
     # All are prepared first, so that a bad setting is refused before any run.
@@ -226,8 +226,8 @@ def _slope(loss: Loss, alpha: float | None) -> Slope:
 
 
 def _preconditioned(
-    network: Network, method: Method, x: Array, rows: RowSelection
-) -> tuple[float, Array]:
+    network: Network, method: Method, x: FloatArray, rows: RowSelection
+) -> tuple[float, FloatArray]:
     """Each layer's Δ over the number of rows, so that a rate means what it does for a gradient."""
     value, layers = network.signals(x, rows)
     if not all(abs(signal).max() < _LARGEST_SIGNAL for layer in layers for signal in layer):

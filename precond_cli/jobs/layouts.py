@@ -8,23 +8,23 @@ import numpy as np
 from precond_cli.errors import InputError, parameter
 from precond_cli.formats.base import StoredArray
 from precond_cli.formats.storage.arrays import MemoryArray, element_in_memory
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.classify.matrix import MOST_SKEW, skew_share
 
 _CORNER = 8  # Of the first two axes: enough to rule a layout out, however large the array.
 
 
-def _from_autodiff(H: Array) -> Array:
+def _from_autodiff(H: FloatArray) -> FloatArray:
     """(m, n, m, n) to (m·n, m·n)."""
     return H.reshape(math.isqrt(H.size), -1)
 
 
-def _from_blocks(H: Array) -> Array:
+def _from_blocks(H: FloatArray) -> FloatArray:
     """(atoms, atoms, 3, 3) to (3·atoms, 3·atoms)."""
     return _from_autodiff(H.transpose(0, 2, 1, 3))
 
 
-LAYOUTS: dict[str, Callable[[Array], Array]] = {
+LAYOUTS: dict[str, Callable[[FloatArray], FloatArray]] = {
     "stack": lambda H: H,
     "autodiff": _from_autodiff,
     "blocks": _from_blocks,
@@ -86,7 +86,7 @@ def _only_symmetric(H: StoredArray, possible: list[str]) -> str:
     return symmetric[0] if symmetric else "stack"
 
 
-def _corner(H: StoredArray) -> Array:
+def _corner(H: StoredArray) -> FloatArray:
     """H[:k, :k] of an array (m, m, n, n), without reading the rest."""
     _, m, n, _ = H.shape
     k = min(m, _CORNER)

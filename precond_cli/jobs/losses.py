@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from precond_cli.errors import InputError, Notify, error_context, parameter
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.formula.tokens import plain_name, tokenize
 from precond_cli.landscape.losses.columns import checked
 from precond_cli.landscape.losses.formula_loss import formula_loss
@@ -36,7 +36,7 @@ class LossSource:
 class _Data:
     """Arrays go by the last part of their names, and a table's columns by their headers."""
 
-    arrays: dict[str, Array] = field(default_factory=dict)  # Only those that were wanted.
+    arrays: dict[str, FloatArray] = field(default_factory=dict)  # Only those that were wanted.
     shapes: dict[str, tuple[int, ...]] = field(
         default_factory=dict
     )  # Of every array, wanted or not.
@@ -199,7 +199,7 @@ def _read_named(
     return data
 
 
-def load_point(address: str, notify: Notify) -> Array:
+def load_point(address: str, notify: Notify) -> FloatArray:
     """The one array at the address, flattened."""
     from precond_cli.formats.inputs import open_array
 

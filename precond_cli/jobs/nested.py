@@ -14,7 +14,7 @@ import numpy as np
 from precond_cli.errors import InputError, parameter
 from precond_cli.formats.base import StoredArray, label_of
 from precond_cli.formats.storage.arrays import MemoryArray, element_in_memory
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.classify.matrix import MOST_SKEW, NOISE_OF_SINGLES, skew_share
 
 Path = tuple[str, ...]
@@ -27,7 +27,11 @@ class Joined(MemoryArray):
     """One array that is made of several, when its values are wanted."""
 
     def __init__(
-        self, group: Path, parts: Sequence[StoredArray], shape: Shape, join: Callable[[], Array]
+        self,
+        group: Path,
+        parts: Sequence[StoredArray],
+        shape: Shape,
+        join: Callable[[], FloatArray],
     ) -> None:
         coarsest = max(parts, key=lambda part: part.rounding)
         dtype = np.result_type(*{part.dtype for part in parts})
@@ -51,11 +55,11 @@ class NestedHessian(Joined):
         size = sum(map(math.prod, parameters.values()))
         super().__init__(group, list(blocks.values()), (*leading, size, size), self._whole)
 
-    def block(self, row: Path, column: Path) -> Array:
+    def block(self, row: Path, column: Path) -> FloatArray:
         sides = math.prod(self.parameters[row]), math.prod(self.parameters[column])
         return self._blocks[row + column].read().reshape(*self.leading, *sides)
 
-    def _whole(self) -> Array:
+    def _whole(self) -> FloatArray:
         keys = self.parameters
         return np.block([[self.block(row, column) for column in keys] for row in keys])
 
@@ -181,7 +185,7 @@ def _by_position(leaves: Leaves, H: StoredArray) -> Iterator[Joined]:
 
 
 def _gradient(group: Path, parts: Sequence[StoredArray], leading: Shape) -> Joined:
-    def join() -> Array:
+    def join() -> FloatArray:
         return np.concatenate([part.read().reshape(*leading, -1) for part in parts], axis=-1)
 
     size = sum(math.prod(part.shape[len(leading) :]) for part in parts)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.errors import InputError, NumericalError
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.examine import examine
 from precond_cli.landscape.losses.loss import ALL_ROWS, Loss, RowSelection
 from precond_cli.landscape.point import ESCAPE_STEPS, Basis, Kind, Point, numbers, unit
 
 # From a point and some rows of the data, to their loss and the g of the update.
-Slope = Callable[[Array, RowSelection], tuple[float, Array]]
+Slope = Callable[[FloatArray, RowSelection], tuple[float, FloatArray]]
 
 _RUNAWAY = 1e12  # Times the size of the start.
 _ROUNDING = 1e-15
@@ -69,13 +69,13 @@ class Departure(NamedTuple):
 class Path:
     """Every point of a short run, and evenly spaced ones of a long run."""
 
-    def __init__(self, start: Array, most: int) -> None:
+    def __init__(self, start: FloatArray, most: int) -> None:
         self.steps = [0]
         self.points = [start]
         self._most = most
         self._stride = 1  # The steps between the points that are kept for good.
 
-    def add(self, step: int, x: Array) -> None:
+    def add(self, step: int, x: FloatArray) -> None:
         """The latest point is always kept, so that the path ends where the run does."""
         latest = self.steps[-1]
         if latest % self._stride != 0:  # It was kept only for being the latest.
@@ -132,7 +132,7 @@ def minibatches(rows: int, size: int | None, rng: np.random.Generator) -> Iterat
                 yield order[first : first + size]
 
 
-def _lost_in_rounding(move: Array, x: Array) -> bool:
+def _lost_in_rounding(move: FloatArray, x: FloatArray) -> bool:
     """Moves are compared with the largest variable, or one tending to zero would never rest."""
     size = abs(x)
     return bool((move <= _ROUNDING * np.maximum(size, size.max() / 1000)).all())
@@ -142,7 +142,12 @@ class Descent:
     """One run, from its start to the verdict on where it stops."""
 
     def __init__(
-        self, loss: Loss, slope: Slope, start: Array, schedule: Schedule, rng: np.random.Generator
+        self,
+        loss: Loss,
+        slope: Slope,
+        start: FloatArray,
+        schedule: Schedule,
+        rng: np.random.Generator,
     ) -> None:
         if not np.isfinite(loss.value_at(start)):
             raise InputError("the loss is undefined, or far too large, at the start")
@@ -160,7 +165,7 @@ class Descent:
         self.seconds = 0.0
         self._begin_at(start)
 
-    def _begin_at(self, x: Array) -> None:
+    def _begin_at(self, x: FloatArray) -> None:
         self.x = x
         self.velocity = np.zeros_like(x)
         self.tolerance = self.schedule.tolerance
@@ -236,7 +241,7 @@ class Descent:
             self._count_step()
             on_step(self.step)
 
-    def _has_small_gradient(self, g: Array) -> bool:
+    def _has_small_gradient(self, g: FloatArray) -> bool:
         """It is that of all the data, so with small batches it is looked at once an epoch."""
         if self.schedule.stop_gradient is None or self.step % self.per_epoch != 0:
             return False
@@ -279,7 +284,7 @@ class Descent:
         return True
 
 
-def random_start(loss: Loss, rng: np.random.Generator) -> Array:
+def random_start(loss: Loss, rng: np.random.Generator) -> FloatArray:
     """A random point where the loss is defined."""
     for _ in range(_START_DRAWS):
         start = loss.random_point(rng)
@@ -289,7 +294,7 @@ def random_start(loss: Loss, rng: np.random.Generator) -> Array:
 
 
 def _verdict_at(
-    loss: Loss, x: Array, gradient_tolerance: float | None, *, look_around: bool
+    loss: Loss, x: FloatArray, gradient_tolerance: float | None, *, look_around: bool
 ) -> Point:
     """A run that diverged can end where x cannot be examined. The reason then says why."""
     try:
@@ -305,7 +310,7 @@ def _verdict_at(
         )
 
 
-def _step_off(loss: Loss, point: Point) -> Array | None:
+def _step_off(loss: Loss, point: Point) -> FloatArray | None:
     """A lower point close to a saddle or a maximum, if floats can hold one."""
     at = np.array(point.at)
     way = point.way_out

@@ -7,7 +7,7 @@ import numpy as np
 
 from precond_cli.errors import InputError, NumericalError
 from precond_cli.landscape.arithmetic.budget import DEFAULT_SECONDS, Budget
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.intervals import Interval
 from precond_cli.landscape.arithmetic.precise import Undefined, exact, floats
 from precond_cli.landscape.classify.double import classify_proven, classify_rounded
@@ -28,7 +28,7 @@ _NEXT_TO = 0.05  # How far to look for a critical point, as a share of the point
 @np.errstate(all="ignore")
 def examine(
     loss: Loss,
-    at: Sequence[str | float] | Array,
+    at: Sequence[str | float] | FloatArray,
     gradient_tolerance: float | None = None,
     *,
     look_around: bool = True,
@@ -55,7 +55,9 @@ def examine(
     return replace(point, **verdict._asdict(), way_out=way_out)
 
 
-def _with_neighbour(loss: Loss, at: Sequence[str | float] | Array, *, look_around: bool) -> Point:
+def _with_neighbour(
+    loss: Loss, at: Sequence[str | float] | FloatArray, *, look_around: bool
+) -> Point:
     """The verdict on `at`, or on the critical point that it is a rounding of."""
     if len(at) != len(loss.variables):
         raise InputError(f"the loss has {len(loss.variables)} variables, but {len(at)} values came")
@@ -94,15 +96,17 @@ def _with_neighbour(loss: Loss, at: Sequence[str | float] | Array, *, look_aroun
     return point
 
 
-def _newton_from(loss: Loss, place: Array, reach: float, budget: Budget) -> Array:
+def _newton_from(loss: Loss, place: FloatArray, reach: float, budget: Budget) -> FloatArray:
     newton = Newton(loss.stationary, np.full(len(place), reach / _NEXT_TO), budget)
     # One start for many iterations costs the same as many starts for one.
     iterations = min(40, max(3, newton.affordable(iterations=1, share=0.5)))
-    landed: Array = newton.solve(place[None], reach=_NEXT_TO, iterations=iterations).points[0]
+    landed: FloatArray = newton.solve(place[None], reach=_NEXT_TO, iterations=iterations).points[0]
     return landed
 
 
-def _precisely_near(loss: FormulaLoss, place: Array, reach: float, budget: Budget) -> Point | None:
+def _precisely_near(
+    loss: FormulaLoss, place: FloatArray, reach: float, budget: Budget
+) -> Point | None:
     polisher = Polisher(loss.stationary, budget)
     # First without floats, whose noise would carry a point that is all but critical elsewhere.
     root = polisher.polish(exact(place), reach=1e-9 * reach)
@@ -116,7 +120,7 @@ def _precisely_near(loss: FormulaLoss, place: Array, reach: float, budget: Budge
         return None
 
 
-def _roughly_near(loss: Loss, place: Array, reach: float, budget: Budget) -> Point | None:
+def _roughly_near(loss: Loss, place: FloatArray, reach: float, budget: Budget) -> Point | None:
     landed = _newton_from(loss, place, reach, budget)
     if isinstance(loss, FormulaLoss):
         pruner = Pruner(loss, Interval(place - reach, place + reach))

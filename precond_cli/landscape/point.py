@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 
 
 class Kind(StrEnum):
@@ -63,7 +63,7 @@ def by_shape(sign: int, continuum: int) -> Classification:
     )
 
 
-def unit(vector: Array) -> Array:
+def unit(vector: FloatArray) -> FloatArray:
     """Of length 1, without rounding dust, and with its first sizeable entry positive."""
     vector = np.where(abs(vector) < 1e-14 * abs(vector).max(), 0, vector)
     first = vector[abs(vector) > 1e-6 * abs(vector).max()][0]
@@ -95,7 +95,7 @@ class Point:
     degenerate: bool = False
     way_out: Escape | None = None
     continuum: int = 0
-    hessian: Array | None = field(default=None, compare=False, repr=False)
+    hessian: FloatArray | None = field(default=None, compare=False, repr=False)
     nearby: "Point | None" = None  # The critical point next to one that is not.
     smooth: bool = True  # False at a kink, which has no Hessian.
     exact: tuple[str, ...] | None = None  # `at` as formulas, such as 4/3.
@@ -166,7 +166,7 @@ def point_from_spectrum(
     value: float | None,
     gradient: Iterable[Any] | None,
     rising_eigenvalues: Iterable[Any],
-    hessian: Array | None,
+    hessian: FloatArray | None,
     *,
     is_critical: bool,
 ) -> Point:

@@ -16,7 +16,7 @@ from precond_cli.errors import InputError
 if TYPE_CHECKING:
     from precond_cli.formats.outputs import Target
     from precond_cli.jobs.descend import Grid, Run
-    from precond_cli.landscape.arithmetic.floats import Array
+    from precond_cli.landscape.arithmetic.floats import FloatArray
     from precond_cli.landscape.losses.loss import Loss
 
 __all__ = ["CONTEXT_SETTINGS", "EXAMPLE", "descend"]
@@ -190,7 +190,7 @@ def _alphas_meant(alpha: str | None, *, precondition: bool) -> str:
     return alpha
 
 
-def _start_point(text: str, loss: "Loss") -> "Array":
+def _start_point(text: str, loss: "Loss") -> "FloatArray":
     import numpy as np
 
     from precond_cli.landscape.formula.exact import coordinate
@@ -200,7 +200,7 @@ def _start_point(text: str, loss: "Loss") -> "Array":
 
 
 def _run_and_report(
-    loss: "Loss", held_out: "Loss | None", start: "Array | None", grid: "Grid", report: Report
+    loss: "Loss", held_out: "Loss | None", start: "FloatArray | None", grid: "Grid", report: Report
 ) -> "list[Run]":
     from precond_cli.cli.reports.descend import json_of, show_runs
     from precond_cli.jobs.descend import run_all

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from precond_cli.cli.reports.report import printable
 from precond_cli.display.spectra import draw_spectra
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.critical_points import DEFAULT_RANGE, CriticalPoints, Range
 from precond_cli.landscape.losses.loss import Loss
 from precond_cli.landscape.point import Kind, Point
@@ -39,7 +39,7 @@ _MAX_ARROWS = 600
 _MAX_TITLE = 70
 
 
-def drawable(losses: Array) -> Array:
+def drawable(losses: FloatArray) -> FloatArray:
     """With NaN, which leaves a gap, for values so large that Matplotlib would overflow."""
     return np.where(abs(losses) < 1e300, losses, np.nan)
 
@@ -109,7 +109,7 @@ class _Heights(NamedTuple):
     margin: float
 
 
-def _shown_heights(y: Array, heights: Sequence[float]) -> _Heights | None:
+def _shown_heights(y: FloatArray, heights: Sequence[float]) -> _Heights | None:
     """The span of `heights`, and as much again on each side where y goes there. None if flat."""
     if not np.isfinite(y).any():
         return None
@@ -161,7 +161,7 @@ def _draw_continua(axes: Axes, loss: Loss, points: list[Point], view: Sequence[R
         axes.plot(x, y, ".", color=_STYLES[kind].colour, markersize=2)
 
 
-def _draw_escapes(axes: Axes, points: list[Point], places: Array) -> None:
+def _draw_escapes(axes: Axes, points: list[Point], places: FloatArray) -> None:
     saddles = [(point.escape, at) for point, at in zip(points, places, strict=True) if point.escape]
     spans = np.array([np.ptp(axes.get_xlim()), np.ptp(axes.get_ylim())])
     length = _arrow_length(len(saddles))
@@ -184,7 +184,7 @@ def _arrow_length(arrows: int) -> float:
     return 0.05 if arrows <= _CROWD else 0.025
 
 
-def _mark(axes: Axes, points: Sequence[Point], places: Array) -> None:
+def _mark(axes: Axes, points: Sequence[Point], places: FloatArray) -> None:
     size = 70 if len(points) < _CROWD else 20
     for kind, style in _STYLES.items():
         chosen = [i for i, point in enumerate(points) if point.kind is kind]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from precond_cli.landscape.arithmetic.graph import Program
 from precond_cli.landscape.arithmetic.primitives import PRIMITIVES
 
-Array = NDArray[np.float64]
+FloatArray = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 EPSILON = sys.float_info.epsilon
 _CELLS_AT_ONCE = 2**15
@@ -28,7 +28,7 @@ def to_float(value: Fraction) -> float:
 class Floats:
     """The algebra of NumPy arrays. `columns` are the data."""
 
-    def __init__(self, columns: Sequence[Array]) -> None:
+    def __init__(self, columns: Sequence[FloatArray]) -> None:
         self._columns = columns
 
     def constant(self, value: Fraction) -> Any:
@@ -56,7 +56,7 @@ class Floats:
         return a.mean(axis=-1, keepdims=True)
 
 
-def row_count(columns: Sequence[Array]) -> int:
+def row_count(columns: Sequence[FloatArray]) -> int:
     return len(columns[0]) if columns else 1
 
 
@@ -66,12 +66,14 @@ def batches(points: int, cells_each: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, points, length))
 
 
-def as_variables(points: Array) -> list[Array]:
+def as_variables(points: FloatArray) -> list[FloatArray]:
     """One array (points, 1) for each variable. The last axis broadcasts over the data's rows."""
     return list(points.T[:, :, None])
 
 
-def evaluate(program: Program, points: Array, columns: Sequence[Array] = ()) -> Array:
+def evaluate(
+    program: Program, points: FloatArray, columns: Sequence[FloatArray] = ()
+) -> FloatArray:
     """The outputs at each point: (points, variables) to (points, outputs). NaN where undefined."""
     result = np.empty((len(points), len(program.outputs)))
     algebra = Floats(columns)

@@ -13,7 +13,7 @@ import numpy as np
 
 from precond_cli.landscape.arithmetic.floats import (
     EPSILON,
-    Array,
+    FloatArray,
     as_variables,
     batches,
     row_count,
@@ -48,7 +48,7 @@ class Interval(NamedTuple):
     def holds_zero(self) -> Any:
         return ~((self.low > 0) | (self.high < 0))
 
-    def holds(self, points: Array, slack: float = 0) -> Any:
+    def holds(self, points: FloatArray, slack: float = 0) -> Any:
         """Which points lie in this box, once it has grown by a share of its sides."""
         margin = slack * (self.high - self.low)
         return ((points >= self.low - margin) & (points <= self.high + margin)).all(axis=1)
@@ -106,7 +106,7 @@ def _wave(function: Primitive, a: Interval) -> Interval:
 
 
 class Intervals:
-    def __init__(self, columns: Sequence[Array]) -> None:
+    def __init__(self, columns: Sequence[FloatArray]) -> None:
         self._columns = columns
 
     def constant(self, value: Fraction) -> Interval:
@@ -182,7 +182,7 @@ class Intervals:
         return Interval(low, high)
 
     def mean(self, a: Interval) -> Interval:
-        def bound(end: Array, side: float) -> Any:
+        def bound(end: FloatArray, side: float) -> Any:
             """The mean of one end, moved to this side by the most that rounding could move it."""
             error = (end.shape[-1] + 2) * EPSILON * abs(end).mean(axis=-1, keepdims=True)
             total = end.mean(axis=-1, keepdims=True) + side * error
@@ -191,7 +191,7 @@ class Intervals:
         return outward(bound(a.low, side=-1), bound(a.high, side=1))
 
 
-def enclose(program: Program, boxes: Interval, columns: Sequence[Array] = ()) -> Interval:
+def enclose(program: Program, boxes: Interval, columns: Sequence[FloatArray] = ()) -> Interval:
     """The outputs over each box: (boxes, variables) to (boxes, outputs)."""
     low, high = np.empty((2, len(boxes.low), len(program.outputs)))
     with np.errstate(all="ignore"):

@@ -14,7 +14,7 @@ import mpmath
 import numpy as np
 from mpmath import libmp
 
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.graph import Program
 from precond_cli.landscape.arithmetic.primitives import PRIMITIVES, Domain, Growth, Shape
 
@@ -142,12 +142,12 @@ def _slope_bits(growth: Growth, u: Any, value: Any) -> float:
             return max(0.0, float(mp.mag(value)))
 
 
-def floats(values: Sequence[Any]) -> Array:
+def floats(values: Sequence[Any]) -> FloatArray:
     """A vector or a matrix, rounded to floats."""
     return np.array(values, dtype=object).astype(float)
 
 
-def exact(values: Sequence[float] | Array) -> Vector:
+def exact(values: Sequence[float] | FloatArray) -> Vector:
     """Floats as a vector, with no error."""
     return [Precise.of(float(value)) for value in values]
 
@@ -164,7 +164,7 @@ def dot(a: Vector, b: Vector) -> Precise:
 class Scalars:
     """The algebra of a scalar class with operators. Data rows are arrays of such objects."""
 
-    def __init__(self, columns: Sequence[Array]) -> None:
+    def __init__(self, columns: Sequence[FloatArray]) -> None:
         self._columns = columns
 
     def constant(self, value: Fraction) -> Any:
@@ -199,6 +199,8 @@ class Scalars:
         return a.sum() * self.constant(Fraction(1, len(a)))
 
 
-def evaluate_precisely(program: Program, point: Vector, columns: Sequence[Array] = ()) -> Vector:
+def evaluate_precisely(
+    program: Program, point: Vector, columns: Sequence[FloatArray] = ()
+) -> Vector:
     """The outputs at one point. Raises Undefined where they have no value."""
     return program.run(Scalars(columns), point)

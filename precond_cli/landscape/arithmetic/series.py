@@ -7,7 +7,7 @@ from operator import add
 from typing import Any
 
 from precond_cli.landscape.arithmetic.budget import Budget
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.precise import ONE, ZERO, Precise, Scalars
 from precond_cli.landscape.arithmetic.primitives import slope
 
@@ -23,7 +23,7 @@ class SeriesAlgebra(Scalars):
     """Series in `variables` unknowns, without the terms above `order`."""
 
     def __init__(
-        self, variables: int, order: int, budget: Budget, columns: Sequence[Array] = ()
+        self, variables: int, order: int, budget: Budget, columns: Sequence[FloatArray] = ()
     ) -> None:
         super().__init__(columns)
         self.order = order

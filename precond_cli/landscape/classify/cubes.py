@@ -4,7 +4,7 @@ import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
 from precond_cli.landscape.arithmetic.elimination import Elimination
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.precise import (
     ZERO,
     Precise,
@@ -38,7 +38,7 @@ class Cubes:
         self._centre = [value.as_exact() for value in x]
         self._base = loss.precise_value(self._centre)
 
-    def lower_point(self, radius: float) -> Array | None:
+    def lower_point(self, radius: float) -> FloatArray | None:
         """The displacement to one on the cube's surface. Meaningless if the budget runs out."""
         size = len(self._centre)
         rng = np.random.default_rng(0)

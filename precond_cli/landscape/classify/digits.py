@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precond_cli.landscape.arithmetic.floats import EPSILON, Array, Mask
+from precond_cli.landscape.arithmetic.floats import EPSILON, FloatArray, Mask
 
 _ENOUGH = 9
 _SMALL_INTEGERS = 100
@@ -20,7 +20,7 @@ _SINGLE_DIGITS, _DOUBLE_DIGITS = 6, 12
 
 class Rounding(NamedTuple):
     name: str  # As in "rounded to 3 decimals".
-    errors: Array | None  # The most by which each entry is off, apart from `roundoff`.
+    errors: FloatArray | None  # The most by which each entry is off, apart from `roundoff`.
     roundoff: float = 0.0  # Of a binary type, in which the matrix was probably computed too.
 
 
@@ -33,8 +33,8 @@ class _BinaryType(NamedTuple):
     def roundoff(self) -> float:
         return 2.0**-self.bits
 
-    def steps_at(self, sizes: Array) -> Array:
-        steps: Array = np.maximum(np.ldexp(self.roundoff, np.frexp(sizes)[1]), self.least_step)
+    def steps_at(self, sizes: FloatArray) -> FloatArray:
+        steps: FloatArray = np.maximum(np.ldexp(self.roundoff, np.frexp(sizes)[1]), self.least_step)
         return steps
 
 
@@ -44,7 +44,7 @@ _FLOAT32 = _BinaryType("float32", bits=24, least_step=2.0**-149)
 
 
 @np.errstate(all="ignore")
-def may_be_rounded(stack: Array, roundoff: float) -> Mask:
+def may_be_rounded(stack: FloatArray, roundoff: float) -> Mask:
     """A quick look at a few entries of each matrix, which rules out nearly all that are not."""
     few = abs(np.concatenate([stack[:, 0, :4], stack[:, -1, -4:]], axis=1)).astype(float)
     few[few == 0] = 1
@@ -59,7 +59,7 @@ def may_be_rounded(stack: Array, roundoff: float) -> Mask:
 
 
 @np.errstate(all="ignore")
-def rounding_of(H: Array, roundoff: float) -> Rounding | None:
+def rounding_of(H: FloatArray, roundoff: float) -> Rounding | None:
     """The rounding that H shows beyond that of its stored type, which has this unit roundoff."""
     sizes = np.unique(abs(H[H != 0]))
     if len(sizes) < 2 or (sizes[-1] < _SMALL_INTEGERS and not (sizes % 1).any()):
@@ -81,18 +81,18 @@ def rounding_of(H: Array, roundoff: float) -> Rounding | None:
 class _Decimals:
     """The different sizes of a matrix's entries, as they are written."""
 
-    def __init__(self, sizes: Array) -> None:
+    def __init__(self, sizes: FloatArray) -> None:
         self.sizes = sizes
         self.digits = _significant_digits(sizes)
         self.places = _decade(sizes) + 1 - self.digits  # The power of ten of the last digit.
         self.steps = self.steps_at(sizes)
 
-    def steps_at(self, values: Array) -> Array:
+    def steps_at(self, values: FloatArray) -> FloatArray:
         """The grid's step at these values. It suits both %.3f and %.3g, by taking the coarser."""
         place = np.full(values.shape, self.places.min())
         if self.digits.max() > 1:  # Numbers such as 0.5, 2 and 10 are not the work of %.1g.
             place = np.maximum(place, _decade(abs(values)) + 1 - self.digits.max())
-        steps: Array = 10.0**place
+        steps: FloatArray = 10.0**place
         return steps
 
     def seem_rounded(self) -> bool:
@@ -139,12 +139,12 @@ def _is_on_binary_grid(decimals: _Decimals, binary: _BinaryType) -> bool:
     return _is_convincing(needs_last_bits, scores)
 
 
-def _is_convincing(needs_last_place: Mask, scores: Array) -> bool:
+def _is_convincing(needs_last_place: Mask, scores: FloatArray) -> bool:
     is_most = needs_last_place.sum() >= max(2, len(scores) / 2)
     return bool(is_most and scores.sum() >= _ENOUGH)
 
 
-def _significant_digits(sizes: Array) -> Array:
+def _significant_digits(sizes: FloatArray) -> FloatArray:
     """Of each, without zeros at the end. Infinite for one that has as many as its type holds."""
     if _is_single(sizes).all():
         most, tolerance = _SINGLE_DIGITS, _SINGLE_EPSILON
@@ -158,18 +158,18 @@ def _significant_digits(sizes: Array) -> Array:
     return digits
 
 
-def _is_single(sizes: Array) -> Mask:
+def _is_single(sizes: FloatArray) -> Mask:
     same: Mask = sizes.astype(np.float32) == sizes
     return same
 
 
-def _decade(sizes: Array) -> Array:
+def _decade(sizes: FloatArray) -> FloatArray:
     """The power of ten of the first digit. A float32 may lie just under the power that it means."""
-    decades: Array = np.floor(np.log10(sizes) + 1e-7)
+    decades: FloatArray = np.floor(np.log10(sizes) + 1e-7)
     return decades
 
 
-def _has_digits(sizes: Array, count: int, tolerance: float) -> Mask:
+def _has_digits(sizes: FloatArray, count: int, tolerance: float) -> Mask:
     shifted = sizes / 10.0 ** (_decade(sizes) + 1 - count)
     fits: Mask = abs(shifted - shifted.round()) <= tolerance * shifted
     return fits

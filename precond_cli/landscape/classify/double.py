@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
-from precond_cli.landscape.arithmetic.floats import EPSILON, Array, Mask
+from precond_cli.landscape.arithmetic.floats import EPSILON, FloatArray, Mask
 from precond_cli.landscape.arithmetic.intervals import Interval, enclose
 from precond_cli.landscape.arithmetic.precise import exact
 from precond_cli.landscape.classify.evident import evident_extremum
@@ -43,13 +43,15 @@ _FLOAT_ESCAPE_STEPS = ESCAPE_STEPS[:12]  # A shorter step's drop is lost in roun
 class _Spectrum(NamedTuple):
     """A Hessian's eigenvalues, rising, and its eigenvectors."""
 
-    reported: Array  # Zero where rounding accounts for one.
-    sure: Array  # Zero also where the point's own error could flip one. Verdicts rest on these.
-    vectors: Array
+    reported: FloatArray  # Zero where rounding accounts for one.
+    sure: (
+        FloatArray  # Zero also where the point's own error could flip one. Verdicts rest on these.
+    )
+    vectors: FloatArray
 
 
 def checked_escapes(
-    loss: Loss, x: Array, directions: Array, curvatures: Array
+    loss: Loss, x: FloatArray, directions: FloatArray, curvatures: FloatArray
 ) -> list[Escape | None]:
     """The longest steps whose real drop is above rounding, and near what the curvature predicts."""
     found: list[Escape | None] = [None] * len(x)
@@ -67,7 +69,7 @@ def checked_escapes(
     return found
 
 
-def is_stationary(loss: Loss, points: Array) -> Mask:
+def is_stationary(loss: Loss, points: FloatArray) -> Mask:
     """Whether a tiny move would explain each residual. On a flat tail it would not."""
     F, J = loss.stationary.linearize(points)
     size = np.maximum(1, abs(points).max(axis=1, keepdims=True))
@@ -79,7 +81,7 @@ def is_stationary(loss: Loss, points: Array) -> Mask:
     return stationary & np.isfinite(loss.values(points))
 
 
-def _spectrum(gradient: Array, hessian: Array) -> _Spectrum:
+def _spectrum(gradient: FloatArray, hessian: FloatArray) -> _Spectrum:
     eigenvalues, vectors = np.linalg.eigh(hessian)
     top = abs(eigenvalues).max()
     rounding = max(len(gradient), 16) * EPSILON * top
@@ -93,7 +95,7 @@ def _spectrum(gradient: Array, hessian: Array) -> _Spectrum:
     )
 
 
-def classify_rounded(loss: Loss, x: Array, budget: Budget) -> Point:
+def classify_rounded(loss: Loss, x: FloatArray, budget: Budget) -> Point:
     """The verdict on any one point."""
     value = loss.value_at(x)
     if not loss.is_smooth_at(x):
@@ -114,7 +116,7 @@ def classify_rounded(loss: Loss, x: Array, budget: Budget) -> Point:
 
 
 def _beyond_second_order(
-    loss: Loss, x: Array, point: Point, spectrum: _Spectrum, budget: Budget
+    loss: Loss, x: FloatArray, point: Point, spectrum: _Spectrum, budget: Budget
 ) -> Point:
     """A critical point with its continuum, its way out, and a verdict if the signs gave none."""
     flat = spectrum.vectors[:, spectrum.sure == 0]
@@ -131,7 +133,7 @@ def _beyond_second_order(
     return replace(point, **verdict._asdict(), way_out=way_out, continuum=continuum)
 
 
-def _dimension(loss: Loss, x: Array, flat: Array, budget: Budget) -> int:
+def _dimension(loss: Loss, x: FloatArray, flat: FloatArray, budget: Budget) -> int:
     """Of the continuum through x. A lower bound, if trying each flat direction costs too much.
 
     It steps along a random blend of the `flat` columns, and sees where Newton takes that.
@@ -166,7 +168,7 @@ def _dimension(loss: Loss, x: Array, flat: Array, budget: Budget) -> int:
 
 
 def _probe(
-    loss: Loss, point: Point, flat: Array, continuum: int
+    loss: Loss, point: Point, flat: FloatArray, continuum: int
 ) -> tuple[Classification, Escape | None]:
     """At a semidefinite Hessian: compare the loss at points in the flat directions."""
     assert point.value is not None
@@ -206,12 +208,12 @@ def _probe(
     return Classification(Kind.UNDECIDED, Basis.NUMERICAL, reason), None
 
 
-def _keeps_rising(changes: Array, noise: float) -> Mask:
+def _keeps_rising(changes: FloatArray, noise: float) -> Mask:
     """The directions (columns) that rise at the two longest steps, and fall at none."""
     return np.asarray((changes[:2] > noise).all(axis=0) & (changes >= -noise).all(axis=0))
 
 
-def distinct(loss: Loss, hits: Array) -> Array:
+def distinct(loss: Loss, hits: FloatArray) -> FloatArray:
     """The critical ones; one for each loss and count of eigenvalue signs, which copies share."""
     cleaned = np.where(abs(hits) < 1e-9, 0, hits)
     hits = np.where(is_stationary(loss, cleaned)[:, None], cleaned, hits)
@@ -232,7 +234,7 @@ def distinct(loss: Loss, hits: Array) -> Array:
     return hits[kept]
 
 
-def classify_distinct(loss: Loss, hits: Array, budget: Budget) -> list[Point]:
+def classify_distinct(loss: Loss, hits: FloatArray, budget: Budget) -> list[Point]:
     """Verdicts for the distinct critical points among the hits, as far as the budget goes."""
     affordable = budget.affords(3 * loss.slopes.cost.cells)  # `distinct` takes three Hessians each.
     points = []
@@ -277,16 +279,16 @@ def classify_proven(loss: FormulaLoss, roots: Interval) -> list[Point | None]:
     return [verdict(i) if certain[i] else None for i in range(count)]
 
 
-def _roundest(boxes: Interval) -> Array:
+def _roundest(boxes: Interval) -> FloatArray:
     """A point of each box, with as few decimals as it can have."""
-    x: Array = boxes.middle
+    x: FloatArray = boxes.middle
     for places in reversed(range(7)):
         rounded = x.round(places)
         x = np.where((rounded >= boxes.low) & (rounded <= boxes.high), rounded, x)
     return x
 
 
-def _has_sure_signs(H: Array, width: Array) -> Mask:
+def _has_sure_signs(H: FloatArray, width: FloatArray) -> Mask:
     """Whether no eigenvalue can reach zero while each entry moves by up to its `width`."""
     n = H.shape[-1]
     # Scaling both sides keeps the eigenvalues' signs, and evens out their sizes.

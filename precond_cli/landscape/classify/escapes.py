@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.precise import Undefined, Vector, exact
 from precond_cli.landscape.classify.higher_order import Curve
 from precond_cli.landscape.losses.formula_loss import FormulaLoss
@@ -18,20 +18,20 @@ _BISECTIONS = 60
 
 
 class _Move(NamedTuple):
-    direction: Array  # Of length 1.
+    direction: FloatArray  # Of length 1.
     step: float
 
 
-def escape_along(loss: FormulaLoss, x: Vector, direction: Array) -> Escape | None:
+def escape_along(loss: FormulaLoss, x: Vector, direction: FloatArray) -> Escape | None:
     """The longest of the usual steps that lowers the loss."""
     return _first_drop(loss, x, (_Move(direction, step) for step in ESCAPE_STEPS))
 
 
-def escape_by_moves(loss: FormulaLoss, x: Vector, displacements: list[Array]) -> Escape | None:
+def escape_by_moves(loss: FormulaLoss, x: Vector, displacements: list[FloatArray]) -> Escape | None:
     return _first_drop(loss, x, map(_as_move, displacements))
 
 
-def escape_from_kink(loss: FormulaLoss, x: Vector, hessian: Array | None) -> Escape | None:
+def escape_from_kink(loss: FormulaLoss, x: Vector, hessian: FloatArray | None) -> Escape | None:
     """Along an axis, of the Hessian if there is one, or else in a random direction."""
     axes = np.eye(len(x)) if hessian is None else np.linalg.eigh(hessian).eigenvectors.T
     random_directions = np.random.default_rng(0).normal(size=(_RANDOM_DIRECTIONS, len(x)))
@@ -64,12 +64,12 @@ def _chord(curve: Curve, step: float) -> _Move:
     return _Move(_as_move(curve(2**high)).direction, step)
 
 
-def _as_move(displacement: Array) -> _Move:
+def _as_move(displacement: FloatArray) -> _Move:
     length = math.hypot(*displacement)
     return _Move(displacement / length, length)
 
 
-def _goes_down(loss: FormulaLoss, x: Vector, direction: Array) -> bool:
+def _goes_down(loss: FormulaLoss, x: Vector, direction: FloatArray) -> bool:
     return _first_drop(loss, x, [_Move(direction, _TINY_STEP)]) is not None
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.precise import Precise, floats, top_exponent
 from precond_cli.landscape.arithmetic.series import Polynomial
 
@@ -27,9 +27,9 @@ _RANDOM_WALKERS = 200
 class LeadingForm(NamedTuple):
     lowest_degree: int  # Among its terms, without weights.
     highest_degree: int
-    weights: Array  # The smallest is 1.
-    rising: Array | None  # A direction d in which it is positive.
-    falling: Array | None
+    weights: FloatArray  # The smallest is 1.
+    rising: FloatArray | None  # A direction d in which it is positive.
+    falling: FloatArray | None
     definite: bool
 
 
@@ -59,7 +59,7 @@ def _weightings(polynomial: Polynomial, order: int) -> list[list[Fraction]]:
     return [equal] if balanced == equal else [equal, balanced]
 
 
-def _examine(form: Polynomial, weights: Array) -> LeadingForm:
+def _examine(form: Polynomial, weights: FloatArray) -> LeadingForm:
     exponents = np.array(list(form))  # (terms, variables)
     into_range = Precise.of(Fraction(2) ** -int(top_exponent(list(form.values()))))
     coefficients = floats([c * into_range for c in form.values()])
@@ -85,9 +85,9 @@ def _examine(form: Polynomial, weights: Array) -> LeadingForm:
 
 class _FloatForm(NamedTuple):
     exponents: NDArray[np.int_]  # (terms, variables)
-    coefficients: Array
+    coefficients: FloatArray
 
-    def values_and_ratios(self, directions: Array) -> tuple[Array, Array]:
+    def values_and_ratios(self, directions: FloatArray) -> tuple[FloatArray, FloatArray]:
         variables = np.arange(directions.shape[1])
         powers = directions[:, :, None] ** np.arange(self.exponents.max() + 1)
         terms = self.coefficients * powers[:, variables, self.exponents].prod(axis=2)
@@ -96,7 +96,7 @@ class _FloatForm(NamedTuple):
         return values, np.divide(values, sizes, out=np.ones(len(values)), where=sizes > 0)
 
 
-def _lowest(form: _FloatForm, stretch: Array) -> tuple[Array, float]:
+def _lowest(form: _FloatForm, stretch: FloatArray) -> tuple[FloatArray, float]:
     """A direction in which the form is low, and the least ratio that was found."""
     size = len(stretch)
     # Plain directions come first, so that (1, 1, 1) is what a symmetric loss reports.
@@ -114,7 +114,9 @@ def _lowest(form: _FloatForm, stretch: Array) -> tuple[Array, float]:
     return _walk_down(form, plain[: len(axes)], stretch)
 
 
-def _walk_down(form: _FloatForm, starts: Array, stretch: Array) -> tuple[Array, float]:
+def _walk_down(
+    form: _FloatForm, starts: FloatArray, stretch: FloatArray
+) -> tuple[FloatArray, float]:
     """The same by random walks on the sphere, from these starts and from random ones."""
     size = len(stretch)
     rng = np.random.default_rng(0)
@@ -133,6 +135,6 @@ def _walk_down(form: _FloatForm, starts: Array, stretch: Array) -> tuple[Array, 
     return _normalised(walkers * stretch)[ratios.argmin()], float(ratios.min())
 
 
-def _normalised(directions: Array) -> Array:
-    result: Array = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+def _normalised(directions: FloatArray) -> FloatArray:
+    result: FloatArray = directions / np.linalg.norm(directions, axis=1, keepdims=True)
     return result

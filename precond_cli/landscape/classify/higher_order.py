@@ -13,7 +13,7 @@ import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
 from precond_cli.landscape.arithmetic.elimination import Elimination
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.precise import ONE, ZERO, Matrix, Vector
 from precond_cli.landscape.arithmetic.series import Polynomial, Series, SeriesAlgebra, TooManyTerms
 from precond_cli.landscape.classify.forms import LeadingForm, leading_forms
@@ -22,7 +22,7 @@ from precond_cli.landscape.losses.formula_loss import FormulaLoss
 _ORDERS = (3, 4, 6, 8, 12)
 _SECONDS = 1.0
 
-Curve = Callable[[float], Array]  # From a small t > 0 to a displacement.
+Curve = Callable[[float], FloatArray]  # From a small t > 0 to a displacement.
 
 
 class Evidence(NamedTuple):
@@ -97,6 +97,8 @@ def _way_down(floor: list[Polynomial], form: LeadingForm) -> Curve | None:
     return partial(_displacement, floor, form.falling, form.weights)
 
 
-def _displacement(floor: list[Polynomial], direction: Array, weights: Array, t: float) -> Array:
+def _displacement(
+    floor: list[Polynomial], direction: FloatArray, weights: FloatArray, t: float
+) -> FloatArray:
     z = direction * t**weights
     return np.array([sum(float(c) * np.prod(z**e) for e, c in terms.items()) for terms in floor])

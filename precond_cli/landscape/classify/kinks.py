@@ -14,7 +14,7 @@ import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
 from precond_cli.landscape.arithmetic.elimination import Elimination
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.graph import Program
 from precond_cli.landscape.arithmetic.precise import (
     ZERO,
@@ -123,7 +123,7 @@ class _Surroundings:
         self._scale = max(1.0, float(abs(floats(x)).max()))
         self._rng = np.random.default_rng(0)
 
-    def _moved(self, direction: Array, length: float) -> Vector:
+    def _moved(self, direction: FloatArray, length: float) -> Vector:
         move = exact(direction * (length * self._scale / np.linalg.norm(direction)))
         return [(a + b).as_exact() for a, b in zip(self._centre, move, strict=True)]
 
@@ -175,7 +175,7 @@ class _Surroundings:
                 break
         return False
 
-    def _walks_below(self, starts: list[Array], stratum: Equations | None, sign: int) -> bool:
+    def _walks_below(self, starts: list[FloatArray], stratum: Equations | None, sign: int) -> bool:
         """Whether a random walk over directions, from the best of the starts, finds a lower one."""
         n = len(self.root)
         lowest, best = min((self._level(d, stratum, sign), i) for i, d in enumerate(starts))
@@ -196,7 +196,7 @@ class _Surroundings:
             stride *= 0.85
         return lowest < 0
 
-    def _level(self, direction: Array, stratum: Equations | None, sign: int) -> float:
+    def _level(self, direction: FloatArray, stratum: Equations | None, sign: int) -> float:
         """`sign` times the loss's change over one radius this way. Infinite if there is none."""
         with suppress(Undefined):
             place = self._moved(direction, _RADIUS)

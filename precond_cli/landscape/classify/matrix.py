@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from precond_cli.errors import InputError, NumericalError, parameter
-from precond_cli.landscape.arithmetic.floats import EPSILON, Array
+from precond_cli.landscape.arithmetic.floats import EPSILON, FloatArray
 from precond_cli.landscape.classify.digits import may_be_rounded, rounding_of
 from precond_cli.landscape.point import (
     Basis,
@@ -62,27 +62,27 @@ class Storage(NamedTuple):
 class Solved(NamedTuple):
     """One matrix, with its eigenvalues."""
 
-    H: Array  # Over 2**exponent, as are the errors.
+    H: FloatArray  # Over 2**exponent, as are the errors.
     exponent: int
-    spectrum: Array  # Rising, and 0 where rounding could account for it.
-    axes: Array  # The eigenvectors; only the first, unless the others are needed.
+    spectrum: FloatArray  # Rising, and 0 where rounding could account for it.
+    axes: FloatArray  # The eigenvectors; only the first, unless the others are needed.
     skew: float  # The norm of the skew part, as a share of the largest eigenvalue.
     roundoff: float
-    errors: Array | None  # The most by which each entry is off, apart from `roundoff`.
+    errors: FloatArray | None  # The most by which each entry is off, apart from `roundoff`.
     rounded_to: str | None  # What the values show, if that is coarser than their type.
 
 
-def skew_share(H: Array) -> Array:
+def skew_share(H: FloatArray) -> FloatArray:
     """Of each matrix of a stack: the norm of its skew part over its own."""
     H = H / np.maximum(abs(H).max(axis=(-2, -1), keepdims=True), 1e-300)
     skew, whole = (np.linalg.norm(part, axis=(-2, -1)) for part in ((H - H.mT) / 2, H))
-    share: Array = skew / np.maximum(whole, 1)
+    share: FloatArray = skew / np.maximum(whole, 1)
     return share
 
 
 def classify_matrices(
-    hessians: Array,
-    gradients: Array | None,
+    hessians: FloatArray,
+    gradients: FloatArray | None,
     storage: Storage,
     tolerances: Tolerances,
     backend: "Backend",
@@ -98,7 +98,7 @@ def classify_matrices(
 
 
 def solve_matrices(
-    hessians: Array, storage: Storage, backend: "Backend", *, all_axes: bool
+    hessians: FloatArray, storage: Storage, backend: "Backend", *, all_axes: bool
 ) -> Iterator[Solved]:
     count, n, _ = hessians.shape
     finite: Any = np.isfinite(hessians).all(axis=(1, 2))
@@ -155,7 +155,7 @@ def rounding_of_eigenvalues(roundoff: float, *, norm: float, top: float, size: i
 
 
 @np.errstate(all="ignore")
-def classify_solved(one: Solved, gradient: Array | None, tolerances: Tolerances) -> Point:
+def classify_solved(one: Solved, gradient: FloatArray | None, tolerances: Tolerances) -> Point:
     spectrum, clear = one.spectrum, clear_spectrum(one, tolerances)
     verdict = verdict_despite_noise(spectrum, _noise(one, tolerances))
     if verdict.kind is Kind.UNDECIDED and not tolerances.zero:
@@ -209,17 +209,17 @@ def _noise(one: Solved, tolerances: Tolerances) -> float:
     return max(usual, 2 * one.skew)
 
 
-def clear_spectrum(one: Solved, tolerances: Tolerances) -> Array:
+def clear_spectrum(one: Solved, tolerances: Tolerances) -> FloatArray:
     """With 0 for the eigenvalues that are too small to decide anything."""
     return without_noise(one.spectrum, _noise(one, tolerances))
 
 
-def without_noise(spectrum: Array, noise: float) -> Array:
+def without_noise(spectrum: FloatArray, noise: float) -> FloatArray:
     """With 0 for the eigenvalues under this share of the largest, which do not decide."""
     return np.where(abs(spectrum) > noise * abs(spectrum).max(), spectrum, 0)
 
 
-def verdict_despite_noise(spectrum: Array, noise: float = NOISE) -> Classification:
+def verdict_despite_noise(spectrum: FloatArray, noise: float = NOISE) -> Classification:
     """On a critical point with these rising eigenvalues."""
     clear = without_noise(spectrum, noise)
     verdict = second_order(clear[0], clear[-1])
@@ -236,7 +236,9 @@ def verdict_despite_noise(spectrum: Array, noise: float = NOISE) -> Classificati
     return Classification(Kind.UNDECIDED, Basis.SECOND_ORDER, reason)
 
 
-def _if_badly_scaled(one: Solved, tolerances: Tolerances) -> tuple[Array, Classification] | None:
+def _if_badly_scaled(
+    one: Solved, tolerances: Tolerances
+) -> tuple[FloatArray, Classification] | None:
     """Scaling to a unit diagonal keeps the eigenvalues' signs, and may show them all clearly."""
     sign = np.sign(one.H[0, 0])
     diagonal = sign * np.diag(one.H)
@@ -264,7 +266,7 @@ def _if_badly_scaled(one: Solved, tolerances: Tolerances) -> tuple[Array, Classi
     return spectrum, Classification(extremum(int(sign)), Basis.SECOND_ORDER, reason)
 
 
-def newton_distance(gradient: Array, spectrum: Array, axes: Array) -> float | None:
+def newton_distance(gradient: FloatArray, spectrum: FloatArray, axes: FloatArray) -> float | None:
     """The length of Newton's step. None if the loss slopes where it does not curve."""
     slopes = gradient @ axes
     is_dust = (spectrum == 0) & (abs(slopes) <= 1e-6 * abs(slopes).max())

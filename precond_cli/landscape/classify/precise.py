@@ -9,7 +9,7 @@ import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
 from precond_cli.landscape.arithmetic.elimination import Elimination
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.precise import (
     Matrix,
     Precise,
@@ -128,7 +128,7 @@ def without_false_continuum(loss: FormulaLoss, point: Point, budget: Budget) -> 
     return replace(point, continuum=along_axes, reason=reason)
 
 
-def _spectrum(hessian: Matrix, rank: int) -> tuple[list[float], Array]:
+def _spectrum(hessian: Matrix, rank: int) -> tuple[list[float], FloatArray]:
     """The eigenvalues, rising, and the eigenvector of the smallest."""
     size = len(hessian)
     values, vectors = np.linalg.eigh(np.clip(floats(hessian), -1e300, 1e300))
@@ -141,7 +141,7 @@ def _spectrum(hessian: Matrix, rank: int) -> tuple[list[float], Array]:
     return eigenvalues, unit(vectors[:, 0])
 
 
-def _floats_suffice(eigenvalues: Array, rank: int) -> bool:
+def _floats_suffice(eigenvalues: FloatArray, rank: int) -> bool:
     """Whether the nonzero eigenvalues are in range, and alike enough to keep their digits."""
     sizes = np.sort(abs(eigenvalues))
     least_nonzero = sizes[-rank]
@@ -214,7 +214,7 @@ def _by_cubes(
     return Classification(kind, Basis.NUMERICAL, reason), None
 
 
-def _moves_down(loss: FormulaLoss, x: Vector, budget: Budget, *, sign: int) -> list[Array]:
+def _moves_down(loss: FormulaLoss, x: Vector, budget: Budget, *, sign: int) -> list[FloatArray]:
     """Displacements that lower `sign` times the loss, the longest first."""
     cubes = Cubes(loss, x, sign, budget)
     outer = cubes.lower_point(_OUTER_RADIUS)

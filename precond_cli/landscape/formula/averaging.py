@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.graph import Graph
 
 _MAX_TERMS = 120
@@ -28,7 +28,7 @@ class _ExactColumn(NamedTuple):
     scale: Fraction  # The power of two that turns them back into the column.
 
 
-def averaged(graph: Graph, body: int, columns: Sequence[Array]) -> int | None:
+def averaged(graph: Graph, body: int, columns: Sequence[FloatArray]) -> int | None:
     """The mean of `body` as a node without data; None unless it is a small polynomial in them."""
     if not graph.per_row[body]:
         return body
@@ -53,7 +53,7 @@ def averaged(graph: Graph, body: int, columns: Sequence[Array]) -> int | None:
     return total
 
 
-def _exact_column(column: Array) -> _ExactColumn:
+def _exact_column(column: FloatArray) -> _ExactColumn:
     mantissas, exponents = np.frexp(column)
     lowest = int(exponents.min())
     whole = np.ldexp(mantissas, _MANTISSA_BITS).astype(np.int64).astype(object)

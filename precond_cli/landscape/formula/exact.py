@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.errors import InputError
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.graph import Program
 from precond_cli.landscape.arithmetic.precise import Precise, Undefined, Vector, evaluate_precisely
 from precond_cli.landscape.formula.parser import parse
@@ -99,8 +99,8 @@ def _quadratic_roots(value: float) -> Iterator[str]:
 
 class _Middles(NamedTuple):
     fractions: list[Fraction]
-    floats: Array
-    scales: Array  # For each m, the factor that makes a usual r a whole number.
+    floats: FloatArray
+    scales: FloatArray  # For each m, the factor that makes a usual r a whole number.
 
 
 @cache

@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from precond_cli.errors import InputError, parameter
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.formula.parser import Formula
 from precond_cli.landscape.formula.tokens import ACCENTS
 
 _MAX_COLUMNS = 1000
 
 
-def checked(name: str, values: ArrayLike) -> Array:
+def checked(name: str, values: ArrayLike) -> FloatArray:
     """As floats, if they are finite real numbers."""
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
@@ -37,7 +37,7 @@ def offered_columns(arrays: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
     return offered
 
 
-def used_columns(formula: Formula, offered: Mapping[str, ArrayLike]) -> dict[str, Array]:
+def used_columns(formula: Formula, offered: Mapping[str, ArrayLike]) -> dict[str, FloatArray]:
     """Those that the formula names, all of one length. A single number is repeated."""
     columns = {name: _as_column(name, checked(name, offered[name])) for name in formula.columns}
     lengths = {name: len(column) for name, column in columns.items() if column.ndim > 0}
@@ -63,7 +63,7 @@ def check_accents(formula: Formula, offered: Collection[str]) -> None:
                 )
 
 
-def _as_column(name: str, array: Array) -> Array:
+def _as_column(name: str, array: FloatArray) -> FloatArray:
     if array.ndim == 2 and array.shape[1] == 1:
         return array[:, 0]
     if array.ndim > 1:

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.errors import InputError
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 
 _LEAST_LOG = -300  # A probability that underflowed to zero would fake a critical point.
 
 
 class RowErrors(NamedTuple):
-    errors: Array  # (points, rows)
-    slopes: Array  # Of each row's error, by z.
-    chances: Array | None = None  # Of the classes.
+    errors: FloatArray  # (points, rows)
+    slopes: FloatArray  # Of each row's error, by z.
+    chances: FloatArray | None = None  # Of the classes.
 
 
 class SquaredError:
@@ -22,14 +22,14 @@ class SquaredError:
     def target_width(self, outputs: int) -> int:
         return outputs
 
-    def targets(self, y: Array, outputs: int) -> Array:
+    def targets(self, y: FloatArray, outputs: int) -> FloatArray:
         return y
 
-    def judge(self, z: Array, targets: Array) -> RowErrors:
+    def judge(self, z: FloatArray, targets: FloatArray) -> RowErrors:
         misses = z - targets
         return RowErrors(errors=(misses**2).sum(axis=2), slopes=2 * misses)
 
-    def curvature(self, judged: RowErrors, dz: Array) -> tuple[Array, Array]:
+    def curvature(self, judged: RowErrors, dz: FloatArray) -> tuple[FloatArray, FloatArray]:
         """(v, c) such that Σ c·v·vᵀ over the outputs is this criterion's term of the Hessian.
 
         `dz` holds the derivatives of z by the weights, along a further axis.
@@ -45,7 +45,7 @@ class CrossEntropy(SquaredError):
     def target_width(self, outputs: int) -> int:
         return 1
 
-    def targets(self, y: Array, outputs: int) -> Array:
+    def targets(self, y: FloatArray, outputs: int) -> FloatArray:
         """Each class number as a row of zeros with a single 1."""
         classes = np.arange(max(2, outputs))
         strange = np.setdiff1d(y, classes)
@@ -54,7 +54,7 @@ class CrossEntropy(SquaredError):
             raise InputError(f"{cause}, not {strange[0]:g}")
         return np.where(y == classes, 1.0, 0.0)
 
-    def judge(self, z: Array, targets: Array) -> RowErrors:
+    def judge(self, z: FloatArray, targets: FloatArray) -> RowErrors:
         outputs = z.shape[2]
         logits = z if outputs > 1 else np.concatenate([np.zeros_like(z), z], axis=2)
         # Measured from the right class, so that a small error keeps its digits.
@@ -66,7 +66,7 @@ class CrossEntropy(SquaredError):
         slopes = wrong - targets * wrong.sum(axis=2, keepdims=True)
         return RowErrors(errors=errors[..., 0], slopes=slopes[..., -outputs:], chances=chances)
 
-    def curvature(self, judged: RowErrors, dz: Array) -> tuple[Array, Array]:
+    def curvature(self, judged: RowErrors, dz: FloatArray) -> tuple[FloatArray, FloatArray]:
         chances = judged.chances
         assert chances is not None
         if dz.shape[2] == 1:  # p·(1 − p)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from precond_cli.landscape.arithmetic.floats import (
-    Array,
+    FloatArray,
     Floats,
     Mask,
     as_variables,
@@ -40,7 +40,7 @@ class System(Protocol):
     def cost(self) -> Cost:
         """Of `linearize`."""
 
-    def linearize(self, points: Array) -> tuple[Array, Array]:
+    def linearize(self, points: FloatArray) -> tuple[FloatArray, FloatArray]:
         """F (points, equations) and its Jacobian (points, equations, unknowns)."""
 
 
@@ -48,7 +48,7 @@ class Equations:
     """A system of graph nodes, which also runs over intervals and in high precision."""
 
     def __init__(
-        self, graph: Graph, nodes: list[int], unknowns: int, columns: Sequence[Array]
+        self, graph: Graph, nodes: list[int], unknowns: int, columns: Sequence[FloatArray]
     ) -> None:
         self.graph = graph
         self.nodes = nodes
@@ -80,7 +80,7 @@ class Equations:
             and row_count(self.columns) <= _MAX_PRECISE_ROWS
         )
 
-    def leaves_range(self, points: Array) -> bool:
+    def leaves_range(self, points: FloatArray) -> bool:
         """Whether some step overflows or underflows at one of the points."""
         try:
             with np.errstate(all="ignore", under="raise", over="raise"):
@@ -97,7 +97,7 @@ class Equations:
         nodes = rescaled_equations(self.graph, self.nodes, self.unknowns)
         return Equations(self.graph, nodes, self.unknowns, self.columns)
 
-    def is_tame(self, points: Array) -> Mask:
+    def is_tame(self, points: FloatArray) -> Mask:
         """At which points every exponential function has a moderate argument.
 
         Far out, an exponential swamps the terms beside it, and the rest can cancel falsely.
@@ -113,7 +113,7 @@ class Equations:
         sizes = evaluate(program, points, self.columns)
         return np.asarray((sizes < _MAX_TAME_ARGUMENT).all(axis=1))
 
-    def linearize(self, points: Array) -> tuple[Array, Array]:
+    def linearize(self, points: FloatArray) -> tuple[FloatArray, FloatArray]:
         result = evaluate(self.with_jacobian, points, self.columns)
         count = len(self.nodes)
         return result[:, :count], result[:, count:].reshape(len(points), count, self.unknowns)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from precond_cli.errors import InputError
-from precond_cli.landscape.arithmetic.floats import Array, Mask, evaluate, row_count
+from precond_cli.landscape.arithmetic.floats import FloatArray, Mask, evaluate, row_count
 from precond_cli.landscape.arithmetic.graph import Program
 from precond_cli.landscape.arithmetic.intervals import Interval, enclose, outward
 from precond_cli.landscape.arithmetic.precise import Precise, Vector, evaluate_precisely
@@ -44,7 +44,7 @@ def formula_loss(
 class FormulaLoss(Loss):
     """`root` is the loss's node in `graph`, and `columns` are the data that its programs need."""
 
-    def __init__(self, formula: Formula, data: Mapping[str, Array]) -> None:
+    def __init__(self, formula: Formula, data: Mapping[str, FloatArray]) -> None:
         """`data` holds a 1-D array for each of the formula's columns, all of one length."""
         self.text = formula.text
         self.variables = formula.variables
@@ -93,7 +93,7 @@ class FormulaLoss(Loss):
         [gradient] = derivatives.jacobian(self.graph, [node], len(self.variables))
         return gradient
 
-    def values(self, points: Array) -> Array:
+    def values(self, points: FloatArray) -> FloatArray:
         values = evaluate(self.value_program, points, self.columns)[:, 0]
         failed = ~np.isfinite(values)
         if failed.any() and self.rescaled:
@@ -126,8 +126,8 @@ class FormulaLoss(Loss):
         return Program(self.graph, [self.graph.mean(node) for node in outputs])
 
     def value_and_gradient(
-        self, point: Array, rows: RowSelection = ALL_ROWS
-    ) -> tuple[float, Array]:
+        self, point: FloatArray, rows: RowSelection = ALL_ROWS
+    ) -> tuple[float, FloatArray]:
         columns = [column[rows] for column in self._data]
         [result] = evaluate(self._descent_program, point[None], columns)
         if not np.isfinite(result).all() and self.rescaled:
@@ -154,11 +154,11 @@ class FormulaLoss(Loss):
         sides = [g.scale(side, guard.node) for guard in self.guards for side in (1, -1)]
         return Program(g, [g.mean(g.apply("step", node)) for node in sides])
 
-    def is_smooth_at(self, point: Array) -> bool:
+    def is_smooth_at(self, point: FloatArray) -> bool:
         tiny_box = outward(point[None], point[None])
         return bool(self.domain(tiny_box).smooth.all())
 
-    def underflows_at(self, point: Array) -> bool:
+    def underflows_at(self, point: FloatArray) -> bool:
         return self.stationary.leaves_range(point[None])
 
     def domain(self, boxes: Interval) -> BoxDomains:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from precond_cli.errors import InputError
-from precond_cli.landscape.arithmetic.floats import Array, batches
+from precond_cli.landscape.arithmetic.floats import FloatArray, batches
 from precond_cli.landscape.losses.criteria import CRITERIA, RowErrors
 from precond_cli.landscape.losses.equations import Cost
 from precond_cli.landscape.losses.loss import ALL_ROWS, Loss, RowSelection
@@ -26,14 +26,14 @@ _SATURATED = 60  # The largest argument that tanh is given.
 class LayerSignals(NamedTuple):
     """A layer's gradient is derivativesᵀ·[inputs, 1] / rows."""
 
-    inputs: Array  # (rows, inputs), without the bias column.
-    derivatives: Array  # (rows, outputs): of each row's own error, by the layer's z.
+    inputs: FloatArray  # (rows, inputs), without the bias column.
+    derivatives: FloatArray  # (rows, outputs): of each row's own error, by the layer's z.
 
 
 class _Activated(NamedTuple):
     """The activation at a hidden layer's z, and its first two derivatives."""
 
-    outputs: Array
+    outputs: FloatArray
     slope: Any
     bend: Any
 
@@ -41,8 +41,8 @@ class _Activated(NamedTuple):
 class _Pass(NamedTuple):
     """Each array has a leading axis of points."""
 
-    weights: list[Array]  # By layer.
-    inputs: list[Array]  # By layer, with the column of ones.
+    weights: list[FloatArray]  # By layer.
+    inputs: list[FloatArray]  # By layer, with the column of ones.
     slopes: list[Any]  # By hidden layer.
     bends: list[Any]  # By hidden layer.
     judged: RowErrors
@@ -60,7 +60,7 @@ def layer_sizes(text: str) -> tuple[int, ...]:
     return sizes
 
 
-def _as_table(name: str, array: Array, *, rows: int, width: int) -> Array:
+def _as_table(name: str, array: FloatArray, *, rows: int, width: int) -> FloatArray:
     table = array[:, None] if array.ndim == 1 else array
     if table.shape != (rows, width):
         raise InputError(f"the model needs {name} of shape {(rows, width)}, not {table.shape}")
@@ -79,7 +79,12 @@ class Network(Loss):
     never_negative = True
 
     def __init__(
-        self, sizes: Sequence[int], activation: str, x: Array, y: Array, criterion: str = "squared"
+        self,
+        sizes: Sequence[int],
+        activation: str,
+        x: FloatArray,
+        y: FloatArray,
+        criterion: str = "squared",
     ) -> None:
         if activation not in ACTIVATIONS:
             raise InputError(f"the activation must be one of {', '.join(ACTIVATIONS)}")
@@ -103,7 +108,7 @@ class Network(Loss):
         self._spans = [slice(start, end) for start, end in pairwise(ends)]  # Layers in a point.
         self.variables = tuple(_weight_names(self.shapes))
 
-    def weights(self, points: Array) -> list[Array]:
+    def weights(self, points: FloatArray) -> list[FloatArray]:
         """Views of each layer's matrix, in a point or in a stack of points."""
         layers = zip(self._spans, self.shapes, strict=True)
         return [points[..., span].reshape(*points.shape[:-1], *shape) for span, shape in layers]
@@ -113,7 +118,7 @@ class Network(Loss):
         part.notes = self.notes
         return part
 
-    def is_smooth_at(self, point: Array) -> bool:
+    def is_smooth_at(self, point: FloatArray) -> bool:
         """Whether no relu has z = 0. One with no weight going out counts: that weight can move."""
         if self.activation != "relu":
             return True
@@ -121,14 +126,14 @@ class Network(Loss):
         hidden = zip(forward.inputs[:-1], forward.weights[:-1], strict=True)
         return all((a @ W.mT).all() for a, W in hidden)
 
-    def random_point(self, rng: np.random.Generator) -> Array:
+    def random_point(self, rng: np.random.Generator) -> FloatArray:
         """A layer's variance is 1/(inputs + 1)."""
         point = super().random_point(rng)
         for W in self.weights(point):
             W /= np.sqrt(W.shape[1])
         return point
 
-    def _activate(self, z: Array) -> _Activated:
+    def _activate(self, z: FloatArray) -> _Activated:
         if self.activation == "linear":
             return _Activated(z, slope=np.ones_like(z), bend=0)
         if self.activation == "relu":
@@ -141,7 +146,7 @@ class Network(Loss):
         slope = (scale / np.cosh(u)) ** 2
         return _Activated(t if is_tanh else (1 + t) / 2, slope, -2 * scale * t * slope)
 
-    def _forward(self, points: Array, rows: RowSelection = ALL_ROWS) -> _Pass:
+    def _forward(self, points: FloatArray, rows: RowSelection = ALL_ROWS) -> _Pass:
         weights = self.weights(points)
         inputs = []
         slopes = []
@@ -160,7 +165,7 @@ class Network(Loss):
         judged = self._criterion.judge(a, self._targets[rows])
         return _Pass(weights, inputs, slopes, bends, judged)
 
-    def _backward(self, forward: _Pass) -> list[Array]:
+    def _backward(self, forward: _Pass) -> list[FloatArray]:
         """Each row's error, differentiated by each layer's z."""
         delta = forward.judged.slopes
         deltas = [delta]
@@ -172,15 +177,15 @@ class Network(Loss):
             deltas.insert(0, delta)
         return deltas
 
-    def _gradients(self, forward: _Pass, deltas: list[Array]) -> Array:
+    def _gradients(self, forward: _Pass, deltas: list[FloatArray]) -> FloatArray:
         points, rows = forward.judged.errors.shape
         layers = zip(deltas, forward.inputs, strict=True)
         parts = [(delta.mT @ a).reshape(points, -1) for delta, a in layers]
-        gradients: Array = np.concatenate(parts, axis=1) / rows
+        gradients: FloatArray = np.concatenate(parts, axis=1) / rows
         return gradients
 
     @np.errstate(all="ignore")
-    def values(self, points: Array) -> Array:
+    def values(self, points: FloatArray) -> FloatArray:
         result = np.empty(len(points))
         for part in batches(len(points), cells_each=self.rows * self._widest):
             result[part] = self._forward(points[part]).judged.errors.mean(axis=1)
@@ -188,15 +193,15 @@ class Network(Loss):
 
     @np.errstate(all="ignore")
     def value_and_gradient(
-        self, point: Array, rows: RowSelection = ALL_ROWS
-    ) -> tuple[float, Array]:
+        self, point: FloatArray, rows: RowSelection = ALL_ROWS
+    ) -> tuple[float, FloatArray]:
         forward = self._forward(point[None], rows)
         value = float(forward.judged.errors.mean())
         return value, self._gradients(forward, self._backward(forward))[0]
 
     @np.errstate(all="ignore")
     def signals(
-        self, point: Array, rows: RowSelection = ALL_ROWS
+        self, point: FloatArray, rows: RowSelection = ALL_ROWS
     ) -> tuple[float, list[LayerSignals]]:
         """The loss over these rows, and what each layer's preconditioned update is made of."""
         forward = self._forward(point[None], rows)
@@ -217,7 +222,7 @@ class Network(Loss):
         return Cost(calls=60 * len(self.shapes), cells=self.rows * units * cells_per_unit)
 
     @np.errstate(all="ignore")
-    def linearize(self, points: Array) -> tuple[Array, Array]:
+    def linearize(self, points: FloatArray) -> tuple[FloatArray, FloatArray]:
         """The gradients and the Hessians."""
         n = len(self.variables)
         gradients = np.zeros((len(points), n))
@@ -232,7 +237,7 @@ class Network(Loss):
                 hessians[part] += self._summed_hessians(forward, deltas) / self.rows
         return gradients, hessians
 
-    def _summed_hessians(self, forward: _Pass, deltas: list[Array]) -> Array:
+    def _summed_hessians(self, forward: _Pass, deltas: list[FloatArray]) -> FloatArray:
         """Each place where two changes multiply adds a term: the criterion, an activation, W·a.
 
         `da` and `dz` are the derivatives of a layer's inputs and of its z, with the axes (points,
@@ -272,7 +277,7 @@ class Network(Loss):
             if curvature.any():
                 flat = dz.reshape(count, -1, end)
                 H[:, :end, :end] += (flat * curvature.reshape(count, -1, 1)).mT @ flat
-        symmetric: Array = (H + H.mT) / 2
+        symmetric: FloatArray = (H + H.mT) / 2
         return symmetric
 
     def narrowed(self, width: int) -> "Network":
@@ -281,7 +286,7 @@ class Network(Loss):
         sizes = [self.sizes[0], *hidden, self.sizes[-1]]
         return Network(sizes, self.activation, self.x, self.y, self.criterion)
 
-    def widened(self, narrow: "Network", point: Array, rng: np.random.Generator) -> Array:
+    def widened(self, narrow: "Network", point: FloatArray, rng: np.random.Generator) -> FloatArray:
         """The same function as a point of this network. If it was critical, it still is.
 
         Each further unit copies an old one, and takes a share, maybe negative, of its output.

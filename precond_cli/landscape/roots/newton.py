@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.landscape.arithmetic.budget import Budget
-from precond_cli.landscape.arithmetic.floats import Array, Mask
+from precond_cli.landscape.arithmetic.floats import FloatArray, Mask
 from precond_cli.landscape.losses.equations import Cost, System
 from precond_cli.landscape.losses.loss import Loss
 
@@ -17,8 +17,8 @@ CALLS_PER_STEP = 100  # To NumPy, apart from those that evaluate the equations.
 
 
 class Landing(NamedTuple):
-    points: Array
-    distance: Array  # The estimated distance from a root, in the solver's units.
+    points: FloatArray
+    distance: FloatArray  # The estimated distance from a root, in the solver's units.
 
     @property
     def close(self) -> Mask:
@@ -28,7 +28,7 @@ class Landing(NamedTuple):
 class Newton:
     """Lengths are measured in `units`, one for each unknown."""
 
-    def __init__(self, system: System, units: Array, budget: Budget) -> None:
+    def __init__(self, system: System, units: FloatArray, budget: Budget) -> None:
         self.system = system
         self.units = units
         self.budget = budget
@@ -40,7 +40,7 @@ class Newton:
         """How many starts fit in this share of the budget."""
         return self.budget.affords(self._cells * iterations / share)
 
-    def solve(self, starts: Array, *, reach: float, iterations: int) -> Landing:
+    def solve(self, starts: FloatArray, *, reach: float, iterations: int) -> Landing:
         """Each start's best iterate. No step is longer than `reach`.
 
         Each equation is scaled by its own slope, so that neither a tiny loss nor a flat tail
@@ -92,13 +92,13 @@ class Repelled:
     def cost(self) -> Cost:
         return self._loss.slopes.cost
 
-    def linearize(self, points: Array) -> tuple[Array, Array]:
+    def linearize(self, points: FloatArray) -> tuple[FloatArray, FloatArray]:
         g, H = self._loss.slopes.linearize(points)
         height = self._loss.values(points) - self._level
         return g, H - g[:, :, None] * (g / height[:, None])[:, None, :]
 
 
-def _damped_step(F: Array, J: Array, damping: Array) -> Array:
+def _damped_step(F: FloatArray, J: FloatArray, damping: FloatArray) -> FloatArray:
     """(JᵀJ + μI)⁻¹JᵀF"""
     Jt = J.transpose(0, 2, 1)
     normal = Jt @ J + damping[:, None, None] * np.eye(J.shape[2])
@@ -111,8 +111,8 @@ def _damped_step(F: Array, J: Array, damping: Array) -> Array:
 
 def local_dimensions(
     newton: Newton,
-    roots: Array,
-    directions: Array,
+    roots: FloatArray,
+    directions: FloatArray,
     *,
     variables: int,
     tolerance: float = CLOSE,

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.intervals import Interval
 from precond_cli.landscape.losses.formula_loss import FormulaLoss
 
@@ -123,7 +123,7 @@ def _log_size(number: Fraction) -> float:
     return math.log(abs(number.numerator)) - math.log(number.denominator)
 
 
-def algebraic_bounds(loss: FormulaLoss) -> Array:
+def algebraic_bounds(loss: FormulaLoss) -> FloatArray:
     """For each variable, the most that its size is at any critical point. Infinite if unknown."""
     n = len(loss.variables)
     bounds = np.full(n, np.inf)
@@ -141,7 +141,7 @@ def algebraic_bounds(loss: FormulaLoss) -> Array:
     return bounds
 
 
-def none_beyond(loss: FormulaLoss, reach: float, bounds: Array) -> bool:
+def none_beyond(loss: FormulaLoss, reach: float, bounds: FloatArray) -> bool:
     """Whether it is proven that no coordinate of a critical point is larger than `reach`."""
     sides = [_pieces(bound, reach, variables=len(bounds)) for bound in bounds]
     outside = [(-np.inf, -reach), (reach, np.inf)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.intervals import Interval, enclose, outward
 from precond_cli.landscape.classify.double import classify_proven, classify_rounded
 from precond_cli.landscape.losses.formula_loss import FormulaLoss
@@ -159,7 +159,7 @@ class Search:
                 points.append(point)
         return points
 
-    def _explore(self, extrema: Array | None = None) -> None:
+    def _explore(self, extrema: FloatArray | None = None) -> None:
         """Add these hits, and what Newton finds from the boxes that are left."""
         left = self.pruner.leftover
         hits = self._new_hits(left, extrema)
@@ -177,7 +177,7 @@ class Search:
                 hits = self.finder.from_boxes(system, boxes, most=_STARTS // 10, jumps=jumps)
                 self.unproven.add(system, hits)
 
-    def _new_hits(self, boxes: Interval, extrema: Array | None) -> Array:
+    def _new_hits(self, boxes: Interval, extrema: FloatArray | None) -> FloatArray:
         """Newton's hits. Most starts are repelled from the levels of known continua, if any."""
         levels = sorted({p.value or 0 for p in self.unproven.points if p.continuum})[:_MAX_LEVELS]
         starts = _STARTS // 4 if self._hole else _STARTS
@@ -191,17 +191,17 @@ class Search:
             hits = np.concatenate([away, hits])
         return self._new_to_shell(hits, levels) if self._hole else hits
 
-    def _new_to_shell(self, hits: Array, levels: list[float]) -> Array:
+    def _new_to_shell(self, hits: FloatArray, levels: list[float]) -> FloatArray:
         """The hits outside the hole that are not just a known continuum going on."""
         hits = hits[abs(hits).max(axis=1) > self._hole]
         # A hit is only close to its root, so its loss is known as well as the loss around it.
         around = self._boxes_around(hits, units=1e-4)
         low, high = enclose(self.loss.value_program, around, self.loss.columns)
         is_at_known_level = ((low <= levels) & (high >= levels)).any(axis=1)
-        new: Array = hits[~is_at_known_level]
+        new: FloatArray = hits[~is_at_known_level]
         return new
 
-    def _undecided_by_intervals(self, hits: Array) -> Array:
+    def _undecided_by_intervals(self, hits: FloatArray) -> FloatArray:
         """Without the hits that are ruled out, or proven. The pruner keeps the proven ones."""
         if self.pruner.calls_per_proof < _MAX_PROOF_CALLS:
             hits = hits[~self.pruner.prove(Interval(hits, hits))]
@@ -209,6 +209,6 @@ class Search:
             hits = hits[self.loss.stationary.is_tame(hits)]
         return hits[self.pruner.system.may_vanish(self._boxes_around(hits, units=1e-2))]
 
-    def _boxes_around(self, hits: Array, *, units: float) -> Interval:
+    def _boxes_around(self, hits: FloatArray, *, units: float) -> Interval:
         radius = units * self.finder.units
         return outward(hits - radius, hits + radius)

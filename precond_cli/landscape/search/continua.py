@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precond_cli.landscape.arithmetic.budget import Budget
-from precond_cli.landscape.arithmetic.floats import Array, Mask
+from precond_cli.landscape.arithmetic.floats import FloatArray, Mask
 from precond_cli.landscape.losses.loss import Loss
 from precond_cli.landscape.roots.newton import CLOSE, NUDGE, Newton, local_dimensions
 
@@ -21,7 +21,7 @@ class Group(NamedTuple):
     """Hits that look alike and lie on one connected set."""
 
     branch: int
-    hits: Array  # The one with the roundest coordinates first.
+    hits: FloatArray  # The one with the roundest coordinates first.
     dimension: int  # As floats see it.
 
 
@@ -32,7 +32,7 @@ class _Likeness(NamedTuple):
     falls: bool
 
 
-def spread_out(hits: Array, units: Array, most: int) -> Array:
+def spread_out(hits: FloatArray, units: FloatArray, most: int) -> FloatArray:
     """Some of the hits, each the farthest from those before, so that rare branches keep theirs."""
     if len(hits) <= most:
         return hits
@@ -49,7 +49,7 @@ def spread_out(hits: Array, units: Array, most: int) -> Array:
     return hits[list(dict.fromkeys(chosen))]
 
 
-def groups(loss: Loss, newton: Newton, hits: Array) -> list[Group]:
+def groups(loss: Loss, newton: Newton, hits: FloatArray) -> list[Group]:
     """Isolated hits one by one, and the others by branch and likeness.
 
     The budget may not cover them all, so the lowest comes first, and then the commonest.
@@ -85,7 +85,7 @@ def groups(loss: Loss, newton: Newton, hits: Array) -> list[Group]:
     return [Group(each.branch, hits[members[each]], each.dimension) for each in ordered]
 
 
-def _values_nearby(loss: Loss, points: Array, units: Array) -> Array:
+def _values_nearby(loss: Loss, points: FloatArray, units: FloatArray) -> FloatArray:
     """The loss a nudge away from each point, in random directions: (points, directions)."""
     count, n = points.shape
     offsets = np.random.default_rng(0).normal(size=(8 + 2 * n, n)) * NUDGE * units / np.sqrt(n)
@@ -94,7 +94,7 @@ def _values_nearby(loss: Loss, points: Array, units: Array) -> Array:
     return np.where(np.isfinite(values), values, loss.values(points)[:, None])
 
 
-def _plainness(point: Array) -> tuple[float, ...]:
+def _plainness(point: FloatArray) -> tuple[float, ...]:
     """A sort key that puts (1, 1) before (2, 0.5) and (1.07, 0.93)."""
     # The decimals that the coordinates need, counting at most three for each.
     decimals = sum(int((abs(point - point.round(places)) > 1e-9).sum()) for places in range(3))
@@ -104,7 +104,7 @@ def _plainness(point: Array) -> tuple[float, ...]:
 
 
 def _join(
-    loss: Loss, newton: Newton, hits: Array, possible: Mask, noise: Array
+    loss: Loss, newton: Newton, hits: FloatArray, possible: Mask, noise: FloatArray
 ) -> NDArray[np.intp]:
     """Label connected sets: in rounds, each set tries to walk to its nearest outsiders."""
     scaled = hits / newton.units
@@ -126,7 +126,7 @@ def _join(
     return labels
 
 
-def _nearest_outsiders(labels: NDArray[np.intp], distances: Array) -> list[tuple[int, int]]:
+def _nearest_outsiders(labels: NDArray[np.intp], distances: FloatArray) -> list[tuple[int, int]]:
     """For each set, the few closest pairs of a member and a hit outside."""
     pairs = set()
     for label in set(labels.tolist()):
@@ -139,7 +139,9 @@ def _nearest_outsiders(labels: NDArray[np.intp], distances: Array) -> list[tuple
     return sorted(pairs)
 
 
-def _walkable(loss: Loss, newton: Newton, starts: Array, ends: Array, noise: Array) -> Mask:
+def _walkable(
+    loss: Loss, newton: Newton, starts: FloatArray, ends: FloatArray, noise: FloatArray
+) -> Mask:
     """Whether the straight way between two roots, pulled onto the roots, is level and has no jump.
 
     The way's widest gap is walked again. It breaks into small steps, unless it is a jump.
@@ -164,7 +166,7 @@ def _walkable(loss: Loss, newton: Newton, starts: Array, ends: Array, noise: Arr
     return walkable
 
 
-def trace(loss: Loss, view: Array) -> Array:
+def trace(loss: Loss, view: FloatArray) -> FloatArray:
     """Critical points of a loss of two variables, densely enough to draw its continua."""
     low, high = view.T
     iterations = 20

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.intervals import Interval
 from precond_cli.landscape.losses.loss import Loss
 from precond_cli.landscape.roots.newton import CALLS_PER_STEP
@@ -37,8 +37,13 @@ def _step_cells(loss: Loss) -> int:
 
 
 def follow_loss(
-    loss: Loss, x: Array, aims: Array, box: Interval, budget: Budget, iterations: int = _STEPS
-) -> Array:
+    loss: Loss,
+    x: FloatArray,
+    aims: FloatArray,
+    box: Interval,
+    budget: Budget,
+    iterations: int = _STEPS,
+) -> FloatArray:
     """Where the starts x end, in any order. Each has an aim: DOWN, UP or FLAT."""
     g, H = loss.slopes.linearize(x)
     value = loss.values(x)
@@ -72,7 +77,9 @@ def follow_loss(
     return np.concatenate([*ended, x])
 
 
-def _step(g: Array, curvatures: Array, axes: Array, aims: Array, shift: Array) -> Array:
+def _step(
+    g: FloatArray, curvatures: FloatArray, axes: FloatArray, aims: FloatArray, shift: FloatArray
+) -> FloatArray:
     """Newton's step along each axis of the Hessian, damped by `shift`.
 
     For DOWN and UP, every curvature counts as having the aim's sign, which leads away from saddles.
@@ -82,5 +89,5 @@ def _step(g: Array, curvatures: Array, axes: Array, aims: Array, shift: Array) -
     to_extremum = aims / (abs(curvatures) + shift)
     gains = np.where(aims == FLAT, to_any_root, to_extremum)
     slopes = (g[:, None] @ axes)[:, 0]
-    step: Array = (axes @ (gains * slopes)[:, :, None])[:, :, 0]
+    step: FloatArray = (axes @ (gains * slopes)[:, :, None])[:, :, 0]
     return step

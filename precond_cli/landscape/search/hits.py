@@ -3,7 +3,7 @@
 import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
-from precond_cli.landscape.arithmetic.floats import Array, Mask
+from precond_cli.landscape.arithmetic.floats import FloatArray, Mask
 from precond_cli.landscape.arithmetic.intervals import Interval
 from precond_cli.landscape.losses.equations import System
 from precond_cli.landscape.losses.formula_loss import FormulaLoss
@@ -33,7 +33,7 @@ class HitFinder:
     def newton(self, system: System, *, jumps: int = 0) -> Newton:
         return Newton(system, np.append(self.units, np.ones(jumps)), self.budget)
 
-    def extrema(self) -> Array:
+    def extrema(self) -> FloatArray:
         """Hits from going down the loss, and up it, from starts both near the middle and far."""
         with self.budget.portion(0.4 * self.budget.seconds) as allowance:
             count = min(_DESCENTS, max(1, affordable_starts(self.loss, allowance) // 2))
@@ -45,7 +45,9 @@ class HitFinder:
             ends = follow_loss(self.loss, starts, aims, self.box, allowance, iterations)
         return self._landed(self.newton(self.loss.stationary), ends, _ITERATIONS // 2)
 
-    def from_boxes(self, system: System, boxes: Interval, *, most: int, jumps: int = 0) -> Array:
+    def from_boxes(
+        self, system: System, boxes: Interval, *, most: int, jumps: int = 0
+    ) -> FloatArray:
         """Hits from at most `most` random starts, spread evenly over these boxes."""
         newton = self.newton(system, jumps=jumps)
         affordable = max(_MIN_STARTS, newton.affordable(_ITERATIONS, share=0.3))
@@ -60,7 +62,7 @@ class HitFinder:
         starts = np.column_stack([starts, np.full((count, jumps), 0.5)])
         return self._landed(newton, starts, _ITERATIONS)
 
-    def _landed(self, newton: Newton, starts: Array, iterations: int) -> Array:
+    def _landed(self, newton: Newton, starts: FloatArray, iterations: int) -> FloatArray:
         """The distinct roots in the box that Newton comes close to."""
         landing = newton.solve(starts, reach=1, iterations=iterations)
         hits = landing.points[landing.close]
@@ -68,10 +70,10 @@ class HitFinder:
         hits = hits[self.allowed(hits, slack=1e-4) & is_defined]
         places = (hits[:, : self.size] / self.units).round(6) + 0.0  # Adding zero turns -0 into 0.
         _, first_at_each_place = np.unique(places, axis=0, return_index=True)
-        distinct: Array = hits[np.sort(first_at_each_place)]
+        distinct: FloatArray = hits[np.sort(first_at_each_place)]
         return distinct
 
-    def allowed(self, points: Array, *, slack: float) -> Mask:
+    def allowed(self, points: FloatArray, *, slack: float) -> Mask:
         """Which points have their variables in the box, and their jumps from 0 to 1."""
         allowed: Mask = self.box.holds(points[:, : self.size], slack)
         allowed &= Interval(0, 1).holds(points[:, self.size :], slack)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.intervals import Interval
 from precond_cli.landscape.classify.double import classify_distinct, distinct
 from precond_cli.landscape.losses.loss import Loss
@@ -38,7 +38,7 @@ def survey(network: Network, box: Interval, seconds: float, seed: int) -> tuple[
     return points, float(np.fmin.reduce(network.values(ends)))
 
 
-def _search(loss: Loss, box: Interval, budget: Budget, rng: np.random.Generator) -> Array:
+def _search(loss: Loss, box: Interval, budget: Budget, rng: np.random.Generator) -> FloatArray:
     """From the origin and from random starts of many sizes, until the budget is spent."""
     n = len(loss.variables)
     count = min(_BATCH, max(2, affordable_starts(loss, budget)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.landscape.arithmetic.budget import Budget
-from precond_cli.landscape.arithmetic.floats import EPSILON, Array, Mask
+from precond_cli.landscape.arithmetic.floats import EPSILON, FloatArray, Mask
 from precond_cli.landscape.arithmetic.intervals import Interval, join, outward
 from precond_cli.landscape.losses.equations import Equations
 from precond_cli.landscape.losses.formula_loss import FormulaLoss
@@ -32,7 +32,7 @@ class _Step(NamedTuple):
 
     krawczyk: Interval  # Unbounded where the loss is not smooth.
     empty: Mask  # It holds no root.
-    influence: Array  # (boxes, variables): how much each side's width blurs the equations.
+    influence: FloatArray  # (boxes, variables): how much each side's width blurs the equations.
 
 
 class Pruner:
@@ -111,7 +111,7 @@ class Pruner:
         """In NumPy calls. On a huge graph, even one box takes seconds."""
         return _INTERVAL_COST * self.system.cost.calls * _PROOF_STEPS
 
-    def abandon_near(self, centre: Array, distance: float) -> None:
+    def abandon_near(self, centre: FloatArray, distance: float) -> None:
         """Stop refining around a point that no box can isolate."""
         reach = distance * np.maximum(abs(centre), self._unit)
         within = (self.pending.low > centre - reach) & (self.pending.high < centre + reach)
@@ -119,9 +119,9 @@ class Pruner:
         self.abandoned = join([self.abandoned, self.pending.pick(near)])
         self.pending = self.pending.pick(~near)
 
-    def _widths(self, boxes: Interval) -> Array:
+    def _widths(self, boxes: Interval) -> FloatArray:
         """Of each side, relative to the box's distance from zero."""
-        widths: Array = (boxes.high - boxes.low) / np.maximum(abs(boxes.middle), self._unit)
+        widths: FloatArray = (boxes.high - boxes.low) / np.maximum(abs(boxes.middle), self._unit)
         return widths
 
     def _advance(self, boxes: Interval) -> tuple[Interval, Interval]:
@@ -147,7 +147,7 @@ class Pruner:
         halves = self._split(shrunk.pick(stuck), influence[stuck])
         return shrunk.pick(still_open & shrinking), halves
 
-    def _split(self, boxes: Interval, influence: Array) -> Interval:
+    def _split(self, boxes: Interval, influence: FloatArray) -> Interval:
         """Halve across the most influential side; again while there are too few to vectorise."""
         cost = self.system.cost
         is_one_box_costly = cost.cells > 100 * cost.calls  # As with many rows of data.
@@ -192,7 +192,7 @@ class Pruner:
             influence=self._influence(boxes, steepest * r.mT, domain.smooth),
         )
 
-    def _influence(self, boxes: Interval, blur: Array, smooth: Mask) -> Array:
+    def _influence(self, boxes: Interval, blur: FloatArray, smooth: Mask) -> FloatArray:
         """Each side's share of the blur (boxes, equations, variables), summed over the equations.
 
         Long sides get a little more, which decides where the blur says nothing.
@@ -201,7 +201,7 @@ class Pruner:
         informative = smooth & np.isfinite(shares).all(axis=1)
         extent = boxes.radius / self.box.radius
         extent /= extent.max(axis=1, keepdims=True)
-        influence: Array = np.where(informative[:, None], shares, 0) + 0.25 * extent
+        influence: FloatArray = np.where(informative[:, None], shares, 0) + 0.25 * extent
         return influence
 
     def prove(self, boxes: Interval) -> Mask:
@@ -255,12 +255,12 @@ def _overlap(a: Interval, b: Interval) -> Interval:
     return Interval(np.fmax(a.low, b.low), np.fmin(a.high, b.high))
 
 
-def _approximate_inverse(matrices: Array) -> Array:
+def _approximate_inverse(matrices: FloatArray) -> FloatArray:
     """Krawczyk's test is valid for any Y, so a singular matrix may be given the identity."""
     identity = np.eye(matrices.shape[-1])
     scales = abs(matrices).max(axis=2, keepdims=True)
     scales = np.where(np.isfinite(scales) & (scales > 1e-290), scales, 1)
     scaled = np.nan_to_num(matrices / scales, nan=0, posinf=0, neginf=0) + 1e-15 * identity
     singular = ~np.isfinite(np.linalg.slogdet(scaled).logabsdet)
-    inverse: Array = np.linalg.inv(np.where(singular[:, None, None], identity, scaled))
+    inverse: FloatArray = np.linalg.inv(np.where(singular[:, None, None], identity, scaled))
     return inverse / scales.transpose(0, 2, 1)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 from precond_cli.landscape.arithmetic.precise import Undefined, Vector, exact, floats
 from precond_cli.landscape.classify.double import classify_distinct
 from precond_cli.landscape.classify.precise import along_kinks, classify
@@ -24,12 +24,12 @@ _MAX_HITS = 240
 _TRIES_PER_GROUP = 3
 
 
-def places_of(points: Sequence[Point], variables: int) -> Array:
+def places_of(points: Sequence[Point], variables: int) -> FloatArray:
     """(points, variables), even if there are none."""
     return np.reshape([point.at for point in points], (-1, variables))
 
 
-def is_among(point: Point, places: Array) -> bool:
+def is_among(point: Point, places: FloatArray) -> bool:
     """Whether one of these places is the point's, but for rounding."""
     at = np.array(point.at)
     return bool((abs(places - at) <= 1e-12 * abs(at).max()).all(axis=1).any())
@@ -52,14 +52,14 @@ class Unproven:
     def _levels(self) -> list[float]:
         return [point.value or 0 for point in self.points]
 
-    def add_rounded(self, hits: Array) -> None:
+    def add_rounded(self, hits: FloatArray) -> None:
         """Where high precision costs too much: keep the hits whose loss is new."""
         known_levels = self._levels
         for point in classify_distinct(self._loss, hits, self._budget):
             if not np.isclose(point.value or 0, known_levels, rtol=1e-9, atol=0).any():
                 self.points.append(point)
 
-    def add(self, system: Equations, hits: Array) -> None:
+    def add(self, system: Equations, hits: FloatArray) -> None:
         """Confirm and classify one hit of each group, and keep those that are new."""
         if not len(hits):
             return
@@ -139,7 +139,7 @@ class Unproven:
             if other.continuum
         )
 
-    def confirm(self, system: Equations, hit: Array) -> Point | None:
+    def confirm(self, system: Equations, hit: FloatArray) -> Point | None:
         """The critical point in the box that this hit leads to in high precision, if any."""
         if not system.affords_precision:
             return None

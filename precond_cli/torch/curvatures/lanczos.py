@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from precond_cli.errors import NumericalError
-from precond_cli.landscape.arithmetic.floats import Array
+from precond_cli.landscape.arithmetic.floats import FloatArray
 
 Product = Callable[[Tensor], Tensor]
 
@@ -168,12 +168,12 @@ class _Run:
             ends[side] = _in_order(list(pairs), side)
         return ends
 
-    def _chosen(self, values: Array, side: int) -> list[int]:
+    def _chosen(self, values: FloatArray, side: int) -> list[int]:
         extreme = np.argsort(-side * values)[: self._count]
         return [int(index) for index in extreme if side * values[index] > self._bars[side]]
 
     def _may_pass_a_bar(
-        self, values: Array, residuals: Array, chosen: dict[int, list[int]]
+        self, values: FloatArray, residuals: FloatArray, chosen: dict[int, list[int]]
     ) -> bool:
         """Whether a side has nothing yet, but its first value is within a residual of the bar."""
         for side, bar in self._bars.items():
@@ -182,7 +182,7 @@ class _Run:
                 return True
         return False
 
-    def _orthogonalise(self, v: Tensor, V: Tensor) -> Array:
+    def _orthogonalise(self, v: Tensor, V: Tensor) -> FloatArray:
         """In place. Gives what was taken away along each of V. Twice is enough, and once is not."""
         taken = V.new_zeros(len(V))
         # The first pass needs only the last two, which hold nearly all of it, but for a restart.
@@ -197,7 +197,7 @@ class _Run:
     def _coupled_from(self, used: int) -> int:
         return 0 if used == self._restarted_at + 1 else max(used - 2, 0)
 
-    def _restart(self, V: Tensor, T: Array, values: Array, axes: Array) -> int:
+    def _restart(self, V: Tensor, T: FloatArray, values: FloatArray, axes: FloatArray) -> int:
         """Keep only the Ritz vectors near the ends, and give their number."""
         spare = (len(V) - self._count * len(self._bars)) // (2 * len(self._bars))
         kept = [i for side in self._bars for i in np.argsort(-side * values)[: self._count + spare]]
@@ -222,9 +222,9 @@ def _require_finite(length: float) -> None:
 class Density(NamedTuple):
     """Gauss's quadrature of the spectrum, as one random vector of ±1 sees it."""
 
-    nodes: Array
-    weights: Array  # The share of the eigenvalues that each node stands for.
-    residuals: Array  # Signed. Their sizes say about how far from its node each share lies.
+    nodes: FloatArray
+    weights: FloatArray  # The share of the eigenvalues that each node stands for.
+    residuals: FloatArray  # Signed. Their sizes say about how far from its node each share lies.
     size: int
 
     @property

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from precond_cli.backends.cpu import CPU
 from precond_cli.display.terminal import progress
 from precond_cli.errors import InputError, NumericalError
-from precond_cli.landscape.arithmetic.floats import EPSILON, Array
+from precond_cli.landscape.arithmetic.floats import EPSILON, FloatArray
 from precond_cli.landscape.classify import matrix
 from precond_cli.landscape.point import Basis, Classification, Kind
 from precond_cli.torch.curvatures import lanczos
@@ -216,7 +216,7 @@ def _operator(objective: Objective, advance: Advance) -> lanczos.Operator:
     return lanczos.Operator(product, random_vector, objective.size, noise)
 
 
-def _mismatch(H: Array, objective: Objective) -> float:
+def _mismatch(H: FloatArray, objective: Objective) -> float:
     """Rounding that is symmetric shows in that one more product does not match the rows."""
     vector = np.random.default_rng(0).normal(size=len(H))
     product = objective.product(torch.from_numpy(vector).to(objective.gradient))
