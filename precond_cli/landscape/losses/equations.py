@@ -28,7 +28,7 @@ _MAX_TAME_ARGUMENT = 30
 MAX_RESCALED_STEPS = 1000  # Rescaling makes a program several times as long.
 
 
-class Cost(NamedTuple):
+class SystemCost(NamedTuple):
     """Work, in the units of a `Budget`."""
 
     calls: int  # To NumPy, however many points there are.
@@ -37,7 +37,7 @@ class Cost(NamedTuple):
 
 class System(Protocol):
     @property
-    def cost(self) -> Cost:
+    def cost(self) -> SystemCost:
         """Of `linearize`."""
 
     def linearize(self, points: FloatArray) -> tuple[FloatArray, FloatArray]:
@@ -63,10 +63,10 @@ class Equations:
         return Program(self.graph, [*self.nodes, *(entry for row in rows for entry in row)])
 
     @cached_property
-    def cost(self) -> Cost:
+    def cost(self) -> SystemCost:
         program = self.with_jacobian
         entries = len(program.outputs)
-        return Cost(
+        return SystemCost(
             calls=program.size + len(program.distinct) + entries // 20,
             cells=program.effort(self.columns) + entries,
         )

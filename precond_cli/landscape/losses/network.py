@@ -15,7 +15,7 @@ import numpy as np
 from precond_cli.errors import InputError
 from precond_cli.landscape.arithmetic.floats import FloatArray, batches
 from precond_cli.landscape.losses.criteria import CRITERIA, RowErrors
-from precond_cli.landscape.losses.equations import Cost
+from precond_cli.landscape.losses.equations import SystemCost
 from precond_cli.landscape.losses.loss import ALL_ROWS, Loss, RowSelection
 
 ACTIVATIONS = ("tanh", "sigmoid", "relu", "linear")
@@ -215,11 +215,11 @@ class Network(Loss):
         return self
 
     @property
-    def cost(self) -> Cost:
+    def cost(self) -> SystemCost:
         n = len(self.variables)
         units = sum(self.sizes[1:])
         cells_per_unit = n * n // 40 + 3 * n + 20  # Matrix products are cheap for their size.
-        return Cost(calls=60 * len(self.shapes), cells=self.rows * units * cells_per_unit)
+        return SystemCost(calls=60 * len(self.shapes), cells=self.rows * units * cells_per_unit)
 
     @np.errstate(all="ignore")
     def linearize(self, points: FloatArray) -> tuple[FloatArray, FloatArray]:

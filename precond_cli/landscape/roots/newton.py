@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from precond_cli.landscape.arithmetic.budget import Budget
 from precond_cli.landscape.arithmetic.floats import FloatArray, Mask
-from precond_cli.landscape.losses.equations import Cost, System
+from precond_cli.landscape.losses.equations import System, SystemCost
 from precond_cli.landscape.losses.loss import Loss
 
 # Rounding keeps Newton this far from a triple root whose terms cancel.
@@ -89,7 +89,7 @@ class Repelled:
         self._level = level
 
     @property
-    def cost(self) -> Cost:
+    def cost(self) -> SystemCost:
         return self._loss.slopes.cost
 
     def linearize(self, points: FloatArray) -> tuple[FloatArray, FloatArray]:

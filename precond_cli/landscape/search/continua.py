@@ -17,7 +17,7 @@ _MAX_FRUITLESS_ROUNDS = 2
 _MAX_DOTS = 8000
 
 
-class Group(NamedTuple):
+class HitGroup(NamedTuple):
     """Hits that look alike and lie on one connected set."""
 
     branch: int
@@ -49,7 +49,7 @@ def spread_out(hits: FloatArray, units: FloatArray, most: int) -> FloatArray:
     return hits[list(dict.fromkeys(chosen))]
 
 
-def groups(loss: Loss, newton: Newton, hits: FloatArray) -> list[Group]:
+def groups(loss: Loss, newton: Newton, hits: FloatArray) -> list[HitGroup]:
     """Isolated hits one by one, and the others by branch and likeness.
 
     The budget may not cover them all, so the lowest comes first, and then the commonest.
@@ -82,7 +82,7 @@ def groups(loss: Loss, newton: Newton, hits: FloatArray) -> list[Group]:
         if is_lowest[members[likeness][0]]:
             ordered.insert(0, ordered.pop(position))
             break
-    return [Group(each.branch, hits[members[each]], each.dimension) for each in ordered]
+    return [HitGroup(each.branch, hits[members[each]], each.dimension) for each in ordered]
 
 
 def _values_nearby(loss: Loss, points: FloatArray, units: FloatArray) -> FloatArray:

@@ -34,7 +34,7 @@ class Beyond(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Found(NamedTuple):
+class SearchedCube(NamedTuple):
     points: list[Point]
     complete: bool
     reach: float
@@ -43,10 +43,10 @@ class Found(NamedTuple):
     is_shell_proven: bool  # Whether the outermost part is, whatever holds within it.
 
 
-def search_everywhere(loss: FormulaLoss, seconds: float, seed: int) -> Found:
+def search_everywhere(loss: FormulaLoss, seconds: float, seed: int) -> SearchedCube:
     """The shells together get as much time again as the first box."""
     first = Search(loss, _cube(loss, FIRST_REACH), Budget(seconds), seed).run()
-    found = Found(
+    found = SearchedCube(
         points=first.points,
         complete=first.complete,
         reach=FIRST_REACH,
@@ -60,7 +60,9 @@ def search_everywhere(loss: FormulaLoss, seconds: float, seed: int) -> Found:
     return _as_far_as_needed(loss, found, budget, seed)
 
 
-def _sample_of_endless(loss: FormulaLoss, found: Found, budget: Budget, seed: int) -> Found:
+def _sample_of_endless(
+    loss: FormulaLoss, found: SearchedCube, budget: Budget, seed: int
+) -> SearchedCube:
     """Widen only until the box shows a pattern: two points, or a continuum."""
     for wider in _widened(loss, found, _DOUBLED_REACHES, budget, seed):
         if len(wider.points) > 1 or any(point.continuum for point in wider.points):
@@ -68,7 +70,9 @@ def _sample_of_endless(loss: FormulaLoss, found: Found, budget: Budget, seed: in
     return wider._replace(complete=False, beyond=Beyond.MORE)
 
 
-def _as_far_as_needed(loss: FormulaLoss, found: Found, budget: Budget, seed: int) -> Found:
+def _as_far_as_needed(
+    loss: FormulaLoss, found: SearchedCube, budget: Budget, seed: int
+) -> SearchedCube:
     """Widen until it is proven that nothing lies beyond, or further shells are not worth it."""
     bounds = algebraic_bounds(loss)
     enough = float(np.ceil(bounds.max()))
@@ -88,7 +92,7 @@ def _as_far_as_needed(loss: FormulaLoss, found: Found, budget: Budget, seed: int
     return best
 
 
-def _last_reach(found: Found) -> float:
+def _last_reach(found: SearchedCube) -> float:
     """Shells that are proven cost little. Others are worth it only while nothing is found."""
     if any(point.continuum for point in found.points):
         return _LAST_BESIDE_A_CONTINUUM
@@ -104,8 +108,8 @@ def _cube(loss: FormulaLoss, reach: float) -> Interval:
 
 
 def _widened(
-    loss: FormulaLoss, found: Found, reaches: Sequence[float], budget: Budget, seed: int
-) -> Iterator[Found]:
+    loss: FormulaLoss, found: SearchedCube, reaches: Sequence[float], budget: Budget, seed: int
+) -> Iterator[SearchedCube]:
     """All that is known so far, before any shell and after each."""
     yield found
     for reach in reaches:
@@ -114,7 +118,7 @@ def _widened(
         with budget.portion(0.8 * budget.seconds) as allowance:
             search = Search(loss, _cube(loss, reach), allowance, seed)
             shell = search.run_outside(found.reach, found.points)
-        found = Found(
+        found = SearchedCube(
             points=found.points + shell.points,
             complete=found.complete and shell.complete,
             reach=reach,

@@ -16,7 +16,7 @@ from precond_cli.landscape.losses.equations import Equations
 from precond_cli.landscape.point import Kind, Point
 from precond_cli.landscape.roots.polish import Polisher
 from precond_cli.landscape.roots.valleys import root_along_valley
-from precond_cli.landscape.search.continua import Group, groups, spread_out
+from precond_cli.landscape.search.continua import HitGroup, groups, spread_out
 from precond_cli.landscape.search.hits import HitFinder
 
 _MIN_HITS = 8
@@ -92,7 +92,7 @@ class Unproven:
                 reported.add(identity)
                 self.points.append(point)
 
-    def _new_point(self, system: Equations, group: Group, *, on_kinks: bool) -> Point | None:
+    def _new_point(self, system: Equations, group: HitGroup, *, on_kinks: bool) -> Point | None:
         """The point that stands for this group, unless it is known already."""
         point = self._representative(system, group)
         if point is None and not on_kinks and self._loss.rows and group.dimension:
@@ -109,7 +109,7 @@ class Unproven:
             return None
         return point
 
-    def _representative(self, system: Equations, group: Group) -> Point | None:
+    def _representative(self, system: Equations, group: HitGroup) -> Point | None:
         hits = group.hits[:_TRIES_PER_GROUP]
         if group.dimension:  # Any point will do, and Newton stops a hair beside a round one.
             hits = np.where(abs(hits - hits.round(2)) < 1e-9 * abs(hits), hits.round(2), hits)
@@ -126,7 +126,7 @@ class Unproven:
                 return other
         return point
 
-    def _has_level_of(self, group: Group) -> bool:
+    def _has_level_of(self, group: HitGroup) -> bool:
         level = self._loss.value_at(group.hits[0, : self._size])
         return bool(np.isclose(level, self._levels).any())
 
