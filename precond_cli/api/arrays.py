@@ -12,18 +12,24 @@ from precond_cli.devices.opening import open_gpu
 from precond_cli.errors import InputError, error_context
 from precond_cli.fisher.masks import flags_for_rows, real_flags
 
+_DLPACK_CPU = 1
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
 
 
 def adopt(array: Any, name: str, min_dims: int = 2) -> tuple[Backend, Array]:
+    """The back end of the device that holds a caller's array, and the array as that takes it."""
     if torch := torch_of(array):
         if array.layout != torch.strided or array.is_quantized or array.is_meta or array.is_nested:
             raise InputError(f"{name} must be a dense tensor that holds its values")
         array = array.detach().resolve_conj().resolve_neg()
-        array = array if array.is_cuda else array.cpu()
-        array = array.float() if array.is_floating_point() and array.itemsize < 4 else array
+        if not array.is_cuda:
+            array = array.cpu()
+        if array.is_floating_point() and array.itemsize < 4:
+            array = array.float()
     backend: Backend = CPU
-    kind, index = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (1, 0)
+    kind, index = _DLPACK_CPU, 0
+    if hasattr(array, "__dlpack_device__"):
+        kind, index = array.__dlpack_device__()
     if kind in _DLPACK_CUDA:
         backend = open_gpu(index)
         with backend.active():
@@ -47,9 +53,10 @@ def stored_type(given: Any, adopted: Array) -> np.dtype[Any]:
     return np.dtype(halves.get(str(getattr(given, "dtype", "")), adopted.dtype))
 
 
-def like(given: Any, array: Array) -> Any:
+def in_kind_of(given: Any, array: Array) -> Any:
     """A result, as a tensor on the device of `given` if that is one."""
-    if not (torch := torch_of(given)):
+    torch = torch_of(given)
+    if torch is None:
         return array
     if isinstance(array, np.ndarray | np.generic):
         return torch.from_numpy(np.asarray(array)).to(given.device)
@@ -63,14 +70,11 @@ def beside(backend: Backend, array: Any, name: str) -> Array:
         return backend.to_device(array if home.name == backend.name else home.to_host(array))
 
 
-def result_dtype(R: Array) -> np.dtype[Any]:
-    return np.dtype(np.float64 if R.dtype.kind == "f" and R.itemsize >= 8 else np.float32)
-
-
 def real_rows(mask: Any, R: Array) -> NDArray[np.bool_] | None:
     """Of shape (B, N), on the host."""
     if mask is None:
         return None
     home, mask = adopt(mask, "mask", min_dims=1)
     with home.active(), error_context("mask"):
-        return flags_for_rows(real_flags(home.to_host(mask)), R.shape[:-1]).reshape(-1, R.shape[-2])
+        flags = flags_for_rows(real_flags(home.to_host(mask)), R.shape[:-1])
+        return flags.reshape(-1, R.shape[-2])

@@ -9,11 +9,13 @@ from warnings import warn
 import numpy as np
 from numpy.typing import NDArray
 
+from precond_cli.backends.array_module import ArrayModule
 from precond_cli.backends.base import Array, Backend
 from precond_cli.backends.threads import free_threads, ordered_map
 from precond_cli.devices.choice import LOAD_SECONDS, cpu_for, seconds_saved
 from precond_cli.errors import NoticeKind, PrecondWarning, spell_parameters
 from precond_cli.fisher.diagnostics import Notices
+from precond_cli.fisher.masks import with_zero_padding
 from precond_cli.fisher.stack import Stack, slices_of
 from precond_cli.jobs.runner.plan import Cost, CostModel, Panels, Plan, Side, make_plan
 
@@ -27,7 +29,7 @@ VERIFYING = PRECONDITIONING._replace(passes=2)
 UPDATING = PRECONDITIONING._replace(passes=2, panels=Panels.OF_ROWS)
 
 
-class Block(NamedTuple):
+class CallBlock(NamedTuple):
     """Some matrices of a call's stacks."""
 
     plan: Plan
@@ -40,7 +42,7 @@ class Block(NamedTuple):
 
 
 Found = tuple[dict[str, Array], Notices]  # For a block: its arrays by name, and its notices.
-Work = Callable[[Block], Found]
+Work = Callable[[CallBlock], Found]
 
 
 def fastest(backend: Backend, shape: tuple[int, ...]) -> Backend:
@@ -71,11 +73,12 @@ def in_blocks(
     plan = _plan(backend, model, sides, count, free_threads())
 
     def of_part(part: slice) -> Found:
-        block, flags = Block(plan, part, []), None if real is None else real[part]
+        block = CallBlock(plan, part, stacks=[])
+        flags = None if real is None else real[part]
         for name, R in stacks.items():
             values = R[part]
-            if flags is not None:  # Not a product, because padding may hold NaN.
-                values = backend.xp.where(backend.to_device(flags)[..., None], values, False)
+            if flags is not None:
+                values = with_zero_padding(backend, values, flags)
             locate = partial(_place, name, leading, part.start)
             stack = block.stack_of(values, real=flags, has_mask=flags is not None, locate=locate)
             block.stacks.append(stack)
@@ -127,7 +130,7 @@ def _joined(plan: Plan, count: int, of_part: Callable[[slice], Found]) -> Found:
         all_notices += [(part.start + i, notice) for i, notice in notices]
         for name, array in found.items():
             if name not in joined:
-                xp = np if isinstance(array, np.ndarray) else backend.xp
+                xp: ArrayModule = np if isinstance(array, np.ndarray) else backend.xp
                 joined[name] = xp.empty((count, *array.shape[1:]), array.dtype)
             joined[name][part] = array
     return joined, all_notices
@@ -138,10 +141,12 @@ def _warn(notices: Notices, name: str, leading: tuple[int, ...]) -> None:
     by_kind: dict[NoticeKind, Notices] = {}
     for i, notice in notices:
         by_kind.setdefault(notice.kind, []).append((i, notice))
-    for kind, ((i, notice), *others) in by_kind.items():
+    for kind, alike in by_kind.items():
+        i, notice = alike[0]
+        others = len(alike) - 1
         text = spell_parameters(notice.text)
         if leading:
-            more = f" and {len(others):,} more" if others else ""
+            more = f" and {others:,} more" if others else ""
             text += f" (in {_place(name, leading, 0, i)}{more})"
         warning = PrecondWarning(text)
         warning.kind = kind
@@ -149,5 +154,7 @@ def _warn(notices: Notices, name: str, leading: tuple[int, ...]) -> None:
 
 
 def _place(name: str, leading: tuple[int, ...], first: int, i: int, *within: int | None) -> str:
-    indices = [int(at) for at in (*np.unravel_index(first + i, leading), *within) if at is not None]
+    """As in R[2, 0, 5], for matrix i of the block that begins at `first`, and a place within it."""
+    matrix = np.unravel_index(first + i, leading)
+    indices = [int(at) for at in (*matrix, *within) if at is not None]
     return f"{name}{indices}" if indices else name

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.api.arrays import adopt, beside, like, real_rows, result_dtype, stored_type
+from precond_cli.api.arrays import adopt, beside, in_kind_of, real_rows, stored_type
 from precond_cli.api.blocks import (
     DECOMPOSING,
     PRECONDITIONING,
     UPDATING,
     VERIFYING,
-    Block,
+    CallBlock,
     Found,
     fastest,
     in_blocks,
@@ -22,7 +22,7 @@ from precond_cli.api.results import Preconditioned, Sweep, Update, Verification
 from precond_cli.backends.base import Array
 from precond_cli.errors import InputError
 from precond_cli.fisher.diagnostics import Diagnostics, warnings_about
-from precond_cli.fisher.method import Method, given_over_recorded, require_positive
+from precond_cli.fisher.method import Method, given_over_recorded, require_positive, result_dtype
 from precond_cli.fisher.panels import stream
 from precond_cli.fisher.solve import solve
 from precond_cli.fisher.stack import Stack
@@ -45,19 +45,27 @@ def precondition(
     Rows where `mask` is 0 are padding: they do not count, may hold NaN, and their P is 0.
     P is float64 if R is, and otherwise float32. A tensor gives tensors on its device.
     """
-    method = Method(alpha, lam, rescale, per_row_lambda, precision, eigs)
+    method = Method(
+        alpha=alpha,
+        lam=lam,
+        rescale=rescale,
+        per_row_lambda=per_row_lambda,
+        precision=precision,
+        eigs=eigs,
+    )
     backend, values = adopt(R, "R")
-    backend, dtype = fastest(backend, values.shape), result_dtype(values)
+    backend, dtype = fastest(backend, values.shape), result_dtype(values.dtype)
     # On the host, each block writes its part of P in place.
     P = np.empty(values.shape, dtype) if backend.is_host else None
 
-    def work(block: Block) -> Found:
+    def work(block: CallBlock) -> Found:
         [stack] = block.stacks
         fields = {}
         if P is None:
             fields["P"], found = solve(stack, method, dtype, may_recur=True)
         else:
-            found = _solve_on_host(stack, method, P.reshape(-1, *stack.shape[1:])[block.part])
+            part_of_P = P.reshape(-1, *stack.shape[1:])[block.part]
+            found = _solve_on_host(stack, method, part_of_P)
         fields |= {"gamma": found.gamma, "beta": found.beta, "lam": found.lam, "scale": found.scale}
         if found.eigenvalues is not None:
             fields["eigenvalues"] = found.eigenvalues
@@ -69,22 +77,25 @@ def precondition(
         fields = in_blocks(backend, model, {"R": values}, real, work)
         if P is not None:
             fields["P"] = P
-        fields = _like(R, fields)
+        fields = _all_in_kind_of(R, fields)
     settings = {"method": method, "real": None if real is None else real.ravel()}
     return Preconditioned(**fields, settings=settings)
 
 
-def _like(given: Any, fields: dict[str, Array]) -> dict[str, Any]:
+def _all_in_kind_of(given: Any, fields: dict[str, Array]) -> dict[str, Any]:
     if isinstance(given, np.ndarray):
         return fields
-    return {name: like(given, array) for name, array in fields.items()}
+    return {name: in_kind_of(given, array) for name, array in fields.items()}
 
 
 def _solve_on_host(R: Stack, method: Method, P: NDArray[Any]) -> Diagnostics:
     def write(panel: NDArray[Any], row: int, column: int) -> None:
         P[0, row : row + panel.shape[0], column : column + panel.shape[1]] = panel
 
-    return solve(R, method, P.dtype, P)[1] if R.is_whole else stream(R, method, P.dtype, write)
+    if not R.is_whole:
+        return stream(R, method, P.dtype, write)
+    _, found = solve(R, method, P.dtype, out=P)
+    return found
 
 
 def verify(
@@ -108,17 +119,22 @@ def verify(
     from precond_cli.fisher.verify.judge import judge
     from precond_cli.formats.storage.arrays import element_of
 
-    settings = Method(alpha, lam, rescale, per_row_lambda)
+    arguments: dict[str, Any] = {
+        "alpha": alpha,
+        "lam": lam,
+        "rescale": rescale,
+        "per_row_lambda": per_row_lambda,
+    }
+    settings = Method(**arguments)
     if isinstance(P, Preconditioned):
         own = P.settings.get("method", settings)
-        given = {"alpha": alpha, "lam": lam, "rescale": rescale, "per_row_lambda": per_row_lambda}
-        given = {name: value for name, value in given.items() if value}
+        given = {name: value for name, value in arguments.items() if value}
         settings = Method(**given_over_recorded(asdict(own), given))
         if mask is None:
             mask = P.settings.get("real")
         P = P.P
     backend, R = adopt(R, "R")
-    backend, dtype = fastest(backend, R.shape), result_dtype(R)
+    backend, dtype = fastest(backend, R.shape), result_dtype(R.dtype)
     if P is not None:
         as_given = P
         P = beside(backend, as_given, "P")
@@ -127,9 +143,9 @@ def verify(
         with backend.active():
             dtype, P = stored_type(as_given, P), P.reshape(-1, *R.shape[-2:])
     stored = element_of(dtype)
-    tolerance = Tolerance(method, rtol, stored.rounding, stored.step)
+    tolerance = Tolerance(reference=method, rtol=rtol, rounding=stored.rounding, step=stored.step)
 
-    def work(block: Block) -> Found:
+    def work(block: CallBlock) -> Found:
         claimed = None if P is None else block.stack_of(P[block.part])
         checks = judge(block.stacks[0], claimed, settings, tolerance, own_dtype=stored.dtype)
         return {"errors": checks.errors, "failed": checks.failed}, checks.warnings
@@ -182,22 +198,21 @@ def update(
     if X.shape[:-1] != G.shape[:-1]:
         cause = f"the inputs have shape {X.shape} and the gradients {G.shape}"
         raise InputError(cause, hint="both need one row per sample, in the same order")
-    dtype = np.result_type(result_dtype(X), result_dtype(G))
+    dtype = np.result_type(result_dtype(X.dtype), result_dtype(G.dtype))
 
-    def work(block: Block) -> Found:
+    def work(block: CallBlock) -> Found:
         of_X, of_G = block.stacks
         found, squares = finished_update(
             of_X, of_G, method, lr=float(lr), max_change=max_change, dtype=dtype, has_bias=bias
         )
-        notices = warnings_about(of_X, squares[0], method) + warnings_about(
-            of_G, squares[1], method
-        )
+        notices = warnings_about(of_X, squares.of_inputs, method)
+        notices += warnings_about(of_G, squares.of_gradients, method)
         return found._asdict(), notices
 
     with backend.active():
         arrays = {"inputs": with_ones(backend, X) if bias else X, "gradients": G}
         fields = in_blocks(backend, UPDATING, arrays, real_rows(mask, X), work)
-        return Update(**_like(inputs, fields))
+        return Update(**_all_in_kind_of(inputs, fields))
 
 
 def sweep(R: Any, alphas: Sequence[float], *, mask: Any = None) -> Sweep:
@@ -208,7 +223,7 @@ def sweep(R: Any, alphas: Sequence[float], *, mask: Any = None) -> Sweep:
     sweeping.check_alphas(alphas)
     backend, values = adopt(R, "R")
 
-    def work(block: Block) -> Found:
+    def work(block: CallBlock) -> Found:
         [stack] = block.stacks
         effects, squares = sweeping.sweep(stack, alphas)
         return effects._asdict(), warnings_about(stack, squares, Method())
@@ -216,4 +231,4 @@ def sweep(R: Any, alphas: Sequence[float], *, mask: Any = None) -> Sweep:
     with backend.active():
         fields = in_blocks(backend, DECOMPOSING, {"R": values}, real_rows(mask, values), work)
         on_device = {name: backend.to_device(array) for name, array in fields.items()}
-        return Sweep(alphas, **_like(R, on_device))
+        return Sweep(alphas, **_all_in_kind_of(R, on_device))

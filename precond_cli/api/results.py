@@ -2,29 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from precond_cli.backends.base import Array
-
 if TYPE_CHECKING:
     from precond_cli.fisher.verify.explain import Explanation
+
+ArrayOrTensor: TypeAlias = Any  # Of the kind that the caller gave: NumPy's, CuPy's or PyTorch's.
 
 
 @dataclass(frozen=True)
 class Preconditioned:
     """For R of shape (…, N, D): `gamma` and `beta` are (…, N), and `lam` and `scale` are (…).
 
-    With `per_row_lambda`, `lam` is (…, N). With `eigs`, `eigenvalues` is (…, min(N, D)).
+    If each row has its own λ, `lam` is (…, N). With `eigs`, `eigenvalues` is (…, min(N, D)).
     """
 
-    P: Array
-    gamma: Array
-    beta: Array
-    lam: Array
-    scale: Array
-    eigenvalues: Array | None = None
+    P: ArrayOrTensor
+    gamma: ArrayOrTensor
+    beta: ArrayOrTensor
+    lam: ArrayOrTensor
+    scale: ArrayOrTensor
+    eigenvalues: ArrayOrTensor | None = None
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)  # For `verify`.
 
 
@@ -50,12 +50,12 @@ class Verification:
 class Update:
     """`delta` is (…, outputs, inputs + 1) with the bias last, and the rest is (…)."""
 
-    delta: Array
-    factor: Array  # By which `max_change` has shortened it.
-    change: Array  # lr Σ ‖a_n‖ ‖b_n‖, before the limit.
-    angle: Array  # To the plain gradient, in degrees. NaN where that is zero.
-    input_lambda: Array
-    gradient_lambda: Array
+    delta: ArrayOrTensor
+    factor: ArrayOrTensor  # By which `max_change` has shortened it.
+    change: ArrayOrTensor  # lr Σ ‖a_n‖ ‖b_n‖, before the limit.
+    angle: ArrayOrTensor  # To the plain gradient, in degrees. NaN where that is zero.
+    input_lambda: ArrayOrTensor
+    gradient_lambda: ArrayOrTensor
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Sweep:
     """The arrays are (…, values of α). `beta` has a last axis: least, median and greatest."""
 
     alphas: tuple[float, ...]
-    lam: Array
-    condition: Array
-    effective_rank: Array
-    beta: Array
-    angle: Array  # Between P and R, in degrees.
+    lam: ArrayOrTensor
+    condition: ArrayOrTensor
+    effective_rank: ArrayOrTensor
+    beta: ArrayOrTensor
+    angle: ArrayOrTensor  # Between P and R, in degrees.

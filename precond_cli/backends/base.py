@@ -9,11 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
-Array: TypeAlias = Any  # A NumPy or a CuPy array.
+from precond_cli.backends.array_module import Array as Array
+from precond_cli.backends.array_module import ArrayModule
+
 T = TypeVar("T")
 
 
@@ -22,6 +24,21 @@ def diagonal(A: Array) -> Array:
     if not A.flags.c_contiguous:
         return A.diagonal(0, 1, 2)
     return A.reshape(len(A), -1)[:, :: A.shape[-1] + 1]
+
+
+def all_along(flags: Array, axis: int) -> Array:
+    """NumPy's types cannot tell that this is an array, and not a single flag."""
+    return cast(Array, flags.all(axis=axis))
+
+
+def any_along(values: Array, axis: int) -> Array:
+    """As `all_along`."""
+    return cast(Array, values.any(axis=axis))
+
+
+def divided_up(total: int, step: int) -> int:
+    """The quotient, rounded up."""
+    return (total + step - 1) // step
 
 
 def block_length(block_bytes: int, values: int) -> int:
@@ -66,7 +83,8 @@ class Operand:
         self.stored = stored
         self.dtype = dtype
         self.is_wide = is_wide
-        self._backend, self._converted = backend, None
+        self._backend = backend
+        self._converted: Array | None = None
 
     @property
     def X(self) -> Array:
@@ -78,7 +96,7 @@ class Operand:
 class Backend(ABC):
     name: str  # "cpu" or "cuda:0".
     is_host: bool
-    xp: Any  # NumPy or CuPy.
+    xp: ArrayModule  # NumPy or CuPy.
     leaf_size: int  # The largest matrix that `leaf_inverse_factor` takes.
     eigen_workspace_bytes = 0  # For each matrix, however small.
     block_bytes: int  # How much of a stack to take at once, counted in float64.
@@ -97,7 +115,7 @@ class Backend(ABC):
         return self.matmul_of(Triangular.BOTH, W.mT, W, out=K), W
 
     def matmul_of(
-        self, which: Triangular, a: Array, b: Array, out: Array = None, *, sign: int = 1
+        self, which: Triangular, a: Array, b: Array, out: Array | None = None, *, sign: int = 1
     ) -> Array:
         """`matmul`, for a back end that can skip the zeros of a triangular operand."""
         return self.matmul(a, b, out, sign=sign)
@@ -108,7 +126,7 @@ class Backend(ABC):
         if n <= self.leaf_size:
             self.leaf_inverse_factor(A, W)
             return
-        half = -(-n // (2 * self.leaf_size)) * self.leaf_size
+        half = divided_up(n, 2 * self.leaf_size) * self.leaf_size
         a, b = slice(0, half), slice(half, n)
         W_aa = W[:, a, a]
         A_bb = A[:, b, b]
@@ -125,7 +143,7 @@ class Backend(ABC):
         weighted = S * self.xp.sqrt(weights)[:, None]
         return self.row_dots(weighted, weighted)[0]
 
-    def apply(self, S: Array, R: Operand, *, with_sums: bool = True) -> tuple[Array, Array]:
+    def apply(self, S: Array, R: Operand, *, with_sums: bool = True) -> tuple[Array, Array | None]:
         """Y = S R if R is wide, else R S, and `row_dots(R, Y)` or None."""
         Y = self.matmul(S, R.X) if R.is_wide else self.matmul(R.X, S)
         return Y, self.row_dots(R.X, Y) if with_sums else None
@@ -139,7 +157,7 @@ class Backend(ABC):
         return False
 
     def chain(
-        self, R: Operand, real_rows: NDArray[Any] | None, settings: ChainSettings, P: Array
+        self, R: Operand, real_rows: Array | None, settings: ChainSettings, P: Array
     ) -> Chained:
         """All the steps from R to P, which is in C order, in one call that checks nothing.
 
@@ -148,7 +166,9 @@ class Backend(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike, out: Array = None) -> Array:
+    def scale_rows(
+        self, Y: Array, factor: Array, dtype: DTypeLike, out: Array | None = None
+    ) -> Array:
         """Each row of Y times its factor, rounded once to `dtype`. Only the host takes `out`."""
 
     @abstractmethod
@@ -161,8 +181,8 @@ class Backend(ABC):
             return work()
 
     def run_recurring(
-        self, key: Hashable, work: Callable[[Array], list[Array]], R: Array
-    ) -> list[Array]:
+        self, key: Hashable, work: Callable[[Array], dict[str, Array]], R: Array
+    ) -> dict[str, Array]:
         """work(R). It may not wait for the device, and `key` must tell it from any other work."""
         return work(R)
 
@@ -171,7 +191,7 @@ class Backend(ABC):
         """How many bytes of `limit` the device can give."""
 
     @abstractmethod
-    def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """A host array that moves to and from the device at full speed."""
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -181,10 +201,10 @@ class Backend(ABC):
         return self.xp.zeros(shape, dtype)
 
     @abstractmethod
-    def to_device(self, a: Array) -> Array: ...
+    def to_device(self, a: ArrayLike) -> Array: ...
 
     @abstractmethod
-    def to_host(self, a: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    def to_host(self, a: Array, out: Array | None = None) -> Array:
         """The values of `a` on the host. They are in `out` only if they had to be copied."""
 
     @abstractmethod
@@ -193,7 +213,7 @@ class Backend(ABC):
 
     @abstractmethod
     def matmul(
-        self, a: Array, b: Array, out: Array = None, *, sign: int = 1, add: bool = False
+        self, a: Array, b: Array, out: Array | None = None, *, sign: int = 1, add: bool = False
     ) -> Array:
         """sign · a @ b, stored in `out` or added to it. The operands may be strided views."""
 

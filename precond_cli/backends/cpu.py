@@ -1,10 +1,9 @@
 """NumPy's primitives. All release the GIL, so threads can each take a part of a stack."""
 
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from precond_cli.backends.base import Array, Backend, Triangular
 from precond_cli.backends.scratch import Scratch
@@ -37,13 +36,13 @@ class Cpu(Backend):
     def usable_memory(self, limit: int) -> int:
         return limit
 
-    def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return np.empty(shape, dtype)
 
-    def to_device(self, a: Array) -> Array:
+    def to_device(self, a: ArrayLike) -> Array:
         return np.asarray(a)
 
-    def to_host(self, a: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    def to_host(self, a: Array, out: Array | None = None) -> Array:
         return np.asarray(a)
 
     def convert(self, a: Array, dtype: DTypeLike) -> Array:
@@ -54,20 +53,24 @@ class Cpu(Backend):
         return converted
 
     def matmul(
-        self, a: Array, b: Array, out: Array = None, *, sign: int = 1, add: bool = False
+        self, a: Array, b: Array, out: Array | None = None, *, sign: int = 1, add: bool = False
     ) -> Array:
         if add:
-            return (np.add if sign > 0 else np.subtract)(out, self.matmul(a, b), out=out)
+            assert out is not None
+            combine = np.add if sign > 0 else np.subtract
+            return combine(out, self.matmul(a, b), out=out)
         if out is None:
             out = self.empty((*a.shape[:2], b.shape[2]), a.dtype)
         return np.matmul(a if sign > 0 else -a, b, out=out)
 
     def matmul_of(
-        self, which: Triangular, a: Array, b: Array, out: Array = None, *, sign: int = 1
+        self, which: Triangular, a: Array, b: Array, out: Array | None = None, *, sign: int = 1
     ) -> Array:
-        if (n := a.shape[2]) <= 2 * BAND:
+        n = a.shape[2]
+        if n <= 2 * BAND:
             return self.matmul(a, b, out, sign=sign)
-        out = self.empty((*a.shape[:2], b.shape[2]), a.dtype) if out is None else out
+        if out is None:
+            out = self.empty((*a.shape[:2], b.shape[2]), a.dtype)
         for start in range(0, n, BAND):
             band = slice(start, start + BAND)
             before = slice(start + BAND)
@@ -101,7 +104,9 @@ class Cpu(Backend):
     def row_dots(self, R: Array, Y: Array) -> Array:
         return np.array([np.vecdot(R, R), np.vecdot(R, Y), np.vecdot(Y, Y)], np.float64)
 
-    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike, out: Array = None) -> Array:
+    def scale_rows(
+        self, Y: Array, factor: Array, dtype: DTypeLike, out: Array | None = None
+    ) -> Array:
         P = np.empty(Y.shape, dtype) if out is None else out
         return np.multiply(Y, factor.astype(Y.dtype)[..., None], out=P)
 

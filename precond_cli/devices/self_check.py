@@ -49,5 +49,6 @@ def _scattered_values(rows: int, columns: int) -> NDArray[np.float32]:
 
 def _results(backend: Backend, R: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
     """Through `attempt`, because `solve` would repair a wrong row and so hide the fault."""
-    P, gamma, beta, *_ = attempt(Stack.of(backend, R), Method(), R.dtype)
-    return {"P": backend.to_host(P), "γ": backend.to_host(gamma), "β": backend.to_host(beta)}
+    tried = attempt(Stack.of(backend, R), Method(), R.dtype)
+    results = {"P": tried.P, "γ": tried.diagnostics.gamma, "β": tried.diagnostics.beta}
+    return {name: backend.to_host(array) for name, array in results.items()}

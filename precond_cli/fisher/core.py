@@ -30,10 +30,12 @@ def invert(R: Stack, K: Array, method: Method) -> Inverse:
 def draft(S: Inverse, panel: Panel) -> tuple[Array, Weights]:
     """Y = S R or R S, for a panel that holds whole rows."""
     Y, sums = S.apply(panel)
+    assert sums is not None
     return Y, weigh(S, sums)
 
 
 def weigh(S: Inverse, sums: Array) -> Weights:
+    """Add β to the rows' r·r, r·y and y·y."""
     rr, h, yy = sums
     S_nn = diagonal(S.S) if S.R.is_wide else None
     return Weights(rr, h, yy, formulas.leave_one_out_factor(h, S.mu, S_nn, S.R.is_wide))
@@ -45,7 +47,7 @@ def rescaling(S: Inverse, squares_of_U: Array) -> Array:
 
 
 def finish(
-    R: Stack, Y: Array, weights: Weights, scale: Array, dtype: DTypeLike, out: Array = None
+    R: Stack, Y: Array, weights: Weights, scale: Array, dtype: DTypeLike, out: Array | None = None
 ) -> Array:
     """p_n = scale · (N−1) β_n y_n, rounded once to `dtype`."""
     return R.backend.scale_rows(Y, formulas.row_factor(weights.beta, scale, R.N), dtype, out)
@@ -61,6 +63,7 @@ def shift(R: Stack, t: Array, method: Method) -> Array:
     N = R.N
     D = R.shape[2]
     if method.alpha is None:
+        assert method.lam is not None
         return xp.full(t.shape, method.lam) * (N - 1)
     return formulas.shift_from_alpha(xp, t, method.alpha, N, D)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.backends.base import Array
+from precond_cli.backends.base import Array, Backend
 from precond_cli.errors import Notice, NoticeKind, parameter
 from precond_cli.fisher.core import shift, trace
 from precond_cli.fisher.inverse import InverseFacts, Weights
@@ -16,7 +16,8 @@ from precond_cli.fisher.outliers import dominant_rows, longest_rows
 from precond_cli.fisher.stack import Stack
 
 ROWS_NAMED = 3
-SORTED_OUTRIGHT = 256
+SORTED_OUTRIGHT = 256  # Of more values, the largest few are picked out before they are sorted.
+LEAST, MEDIAN, GREATEST = range(3)  # The columns of `spreads_of`.
 Notices = list[tuple[int, Notice]]  # Each with the place of its matrix in the stack.
 
 
@@ -30,16 +31,33 @@ class Diagnostics(NamedTuple):
     row_squares: Array
     eigenvalues: Array | None = None
 
+    def arrays(self) -> dict[str, Array]:
+        """By name, without any that was not asked for."""
+        return {name: array for name, array in self._asdict().items() if array is not None}
+
+    def on_host(self, backend: Backend) -> "Diagnostics":
+        return Diagnostics(**{name: backend.to_host(a) for name, a in self.arrays().items()})
+
+
+class Spread(NamedTuple):
+    """Of a figure over the real rows of one matrix."""
+
+    least: float
+    median: float
+    greatest: float
+
 
 def diagnose(S: InverseFacts, weights: Weights, scale: Array, method: Method) -> Diagnostics:
     R = S.R
-    rr, h, _, beta = weights
+    h, beta = weights.h, weights.beta
     if R.is_wide:  # A large row's y is nearly at right angles to it, so r·y cancels.
         h = R.backend.xp.where(beta > 2, 1 - 1 / beta, h)
     lam = as_lambda(R, S.mu, method)
-    if not method.per_row_lambda:
+    if not method.has_lambda_for_each_row:
         lam = lam[:, 0]
-    return Diagnostics(gamma=h * (R.N - 1), beta=beta, lam=lam, scale=scale[:, 0], row_squares=rr)
+    return Diagnostics(
+        gamma=h * (R.N - 1), beta=beta, lam=lam, scale=scale[:, 0], row_squares=weights.rr
+    )
 
 
 def as_lambda(R: Stack, mu: Array, method: Method) -> Array:
@@ -62,23 +80,26 @@ def smoothed_eigenvalues(R: Stack, K: Array, method: Method) -> Array:
     return values
 
 
-def spread(values: NDArray[Any], real: NDArray[np.bool_] | None) -> NDArray[Any]:
-    """(B, N) → (B, 3): the least, median and greatest over the real rows."""
+def spreads_of(values: NDArray[Any], real: NDArray[np.bool_] | None) -> NDArray[Any]:
+    """(B, N) → (B, 3): the `Spread` of each matrix."""
+    # Four values are picked: the least, the two in the middle, and the greatest.
     if real is None:
-        count, ordered = values.shape[-1], np.sort(values)
-        picked = ordered[:, [0, (count - 1) // 2, count // 2, -1]]
+        count = values.shape[-1]
+        picked = np.sort(values)[:, [0, (count - 1) // 2, count // 2, -1]]
     else:
         real = real | ~real.any(axis=-1, keepdims=True)  # All padding: report the padding's values.
-        counts, ordered = real.sum(axis=-1), np.where(real, values, np.nan)
-        ordered.sort()
-        at = np.array([0 * counts, (counts - 1) // 2, counts // 2, counts - 1])
-        picked = np.take_along_axis(ordered, np.broadcast_to(at.T, (len(values), 4)), axis=-1)
-    picked[:, 1] += (picked[:, 2] - picked[:, 1]) / 2
-    return picked[:, [0, 1, 3]]
+        counts = real.sum(axis=-1)
+        rising = np.where(real, values, np.nan)
+        rising.sort()  # NaN comes last.
+        at = np.array([np.zeros_like(counts), (counts - 1) // 2, counts // 2, counts - 1])
+        picked = np.take_along_axis(rising, np.broadcast_to(at.T, (len(values), 4)), axis=-1)
+    least, below, above, greatest = picked.T
+    median = below + (above - below) / 2
+    return np.array([least, median, greatest]).T
 
 
-def largest(values: NDArray[Any], count: int) -> list[int]:
-    """The places of the largest values, largest first."""
+def places_of_largest(values: NDArray[Any], count: int) -> list[int]:
+    """The largest first."""
     if len(values) <= max(count, SORTED_OUTRIGHT):
         return list((-values).argsort(kind="stable")[:count].tolist())
     candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])
@@ -90,11 +111,15 @@ def largest_of_each(
 ) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """(B, N) → the largest few of each matrix, and their rows. Past its real rows come −∞."""
     left = values.copy() if real is None else np.where(real, values, -np.inf)
-    shape, each = (len(left), min(count, left.shape[1])), np.arange(len(left))
-    tops, rows = np.empty(shape), np.empty(shape, np.intp)
-    for k in range(shape[1]):
-        rows[:, k] = at = left.argmax(axis=1)
-        tops[:, k], left[each, at] = left[each, at], -np.inf
+    matrices = np.arange(len(left))
+    count = min(count, left.shape[1])
+    tops = np.empty((len(left), count))
+    rows = np.empty((len(left), count), np.intp)
+    for k in range(count):
+        at = left.argmax(axis=1)
+        rows[:, k] = at
+        tops[:, k] = left[matrices, at]
+        left[matrices, at] = -np.inf
     return tops, rows
 
 
@@ -144,7 +169,7 @@ def notices_about(R: Stack, squares: Array, method: Method) -> Notices:
         return notices
     ratios = longest_rows(squares[[each.matrix for each in found]]).ratios
     for (i, count, share), ratio in zip(found, ratios.tolist(), strict=True):
-        subject = name_rows(np.array(largest(squares[i], count)), partial(R.spell_row, i))
+        subject = name_rows(np.array(places_of_largest(squares[i], count)), partial(R.spell_row, i))
         verb = "holds" if count == 1 else "hold"
         text = f"{subject} {verb} {_percentage(share)} of the trace"
         if method.alpha is not None:

@@ -1,7 +1,7 @@
 """S = (μI + K)⁻¹ for a stack, and how far the rows computed through it can be trusted."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,13 @@ class Weights(NamedTuple):
 
     def squares_of_U(self) -> Array:
         return formulas.square_of_u(self.beta, self.yy)
+
+
+class Whitened(NamedTuple):
+    """What `refine.whitened_rows` keeps of a tall matrix R, where Z = R Wᵀ."""
+
+    ZZ: Array  # ZᵀZ.
+    WW: Array  # WWᵀ.
 
 
 class InverseFacts(ABC):
@@ -71,13 +78,13 @@ class Inverse(InverseFacts):
 
     def __init__(self, R: Stack, trace: Array, mu: Array) -> None:
         super().__init__(R, trace, mu)
-        self.whitened: dict[int, Any] = {}  # What `refine.py` has made of the latest matrix.
+        self.whitened: dict[int, Whitened] = {}  # Only for the latest matrix, by its place.
 
     def mu_of(self, rows: slice | Indices) -> Array:
         return self.mu if self.mu.shape[1] == 1 else self.mu[:, rows]
 
     @abstractmethod
-    def apply(self, panel: Panel, *, with_sums: bool = True) -> tuple[Array, Array]:
+    def apply(self, panel: Panel, *, with_sums: bool = True) -> tuple[Array, Array | None]:
         """The panel of Y that goes with this panel of R, and r·r, r·y and y·y over it."""
 
     @abstractmethod
@@ -100,9 +107,9 @@ class CholeskyInverse(Inverse):
         super().__init__(R, trace, mu)
         self._squares = diagonal(K).copy()
         self.S, self._W = R.backend.invert(K, mu)
-        self._known_reach = None
+        self._known_reach: Array | None = None
 
-    def apply(self, panel: Panel, *, with_sums: bool = True) -> tuple[Array, Array]:
+    def apply(self, panel: Panel, *, with_sums: bool = True) -> tuple[Array, Array | None]:
         return self.R.backend.apply(self.S, panel, with_sums=with_sums)
 
     @property
@@ -158,10 +165,11 @@ class SpectralInverse(Inverse):
             diagonal(self.S)[...] += is_zero / mu
 
     def _divide(self, Z: Array, rows: slice) -> Array:
+        """Rows in the eigenbasis, each divided by μ_n + e, and back in the usual basis."""
         shifted = self._e[:, None] + self.mu_of(rows)[..., None]
         return self.R.backend.matmul(Z / shifted, self._V.mT)
 
-    def apply(self, panel: Panel, *, with_sums: bool = True) -> tuple[Array, Array]:
+    def apply(self, panel: Panel, *, with_sums: bool = True) -> tuple[Array, Array | None]:
         backend = self.R.backend
         if self.R.is_wide:
             return backend.apply(self.S, panel, with_sums=with_sums)
@@ -170,16 +178,19 @@ class SpectralInverse(Inverse):
 
     def error(self, rows: slice, weights: Weights) -> Array:
         # The decomposition errs by ε‖K‖ in every entry, however small the row.
-        rr, _, yy, beta = weights
-        xp, largest = self.R.backend.xp, self._e[:, -1:]
-        of_y = self.rounding * (1 + largest / (self._e[:, :1] + self.mu_of(rows)))
+        xp = self.R.backend.xp
+        rr, yy, beta = weights.rr, weights.yy, weights.beta
+        least_e, greatest_e = self._e[:, :1], self._e[:, -1:]
+        of_y = self.rounding * (1 + greatest_e / (least_e + self.mu_of(rows)))
         if not self.R.is_wide:
             return of_y * beta
-        smallest = xp.maximum(yy, np.finfo(float).tiny)
-        return xp.where(rr == 0, 0, of_y * xp.sqrt(yy.mean(axis=1, keepdims=True) / smallest))
+        nonzero_yy = xp.maximum(yy, np.finfo(float).tiny)
+        return xp.where(rr == 0, 0, of_y * xp.sqrt(yy.mean(axis=1, keepdims=True) / nonzero_yy))
 
     def solve(self, i: int, rows: Indices, V: Array) -> Array:
-        return (V @ self._V[i] / (self._e[i] + self.mu_of(rows)[i][:, None])) @ self._V[i].T
+        in_eigenbasis = V @ self._V[i]
+        shifted = self._e[i] + self.mu_of(rows)[i][:, None]
+        return (in_eigenbasis / shifted) @ self._V[i].T
 
     def factor(self, i: int) -> Array:
         return (self._V[i] / (self._e[i] + self.mu[i].max()) ** 0.5).T

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from precond_cli.backends.base import Array, Backend
 from precond_cli.errors import InputError
 
 
@@ -35,6 +36,13 @@ def flags_for_rows(real: NDArray[np.bool_], shape: tuple[int, ...], of: str = "R
             f"the mask has shape {real.shape}, but the rows of {of} have shape {shape}"
         )
     return np.tile(real.reshape(-1), math.prod(shape) // real.size)
+
+
+def with_zero_padding(backend: Backend, R: Array, real: NDArray[np.bool_]) -> Array:
+    """A copy of a stack on the device, with zeros in the rows that are not `real`."""
+    is_real = backend.to_device(real)[..., None]
+    # Not a product, because padding may hold NaN. False is the zero that keeps any type of R.
+    return backend.xp.where(is_real, backend.to_device(R), False)
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

@@ -1,8 +1,11 @@
 """The settings that decide what is computed from a matrix."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from precond_cli.backends.formulas import TRACE_FLOOR as TRACE_FLOOR
 from precond_cli.errors import InputError, parameter
@@ -13,7 +16,10 @@ NEGLIGIBLE_TRACE = 1e-290  # Near underflow. Here, as at zero, a rescaled P is R
 
 @dataclass(frozen=True)
 class Method:
-    """Exactly one of `alpha` and `lam` is set, once an instance is made."""
+    """Exactly one of `alpha` and `lam` is set, once an instance is made.
+
+    The runner, the API and the reports ask the properties below, and name no variant themselves.
+    """
 
     alpha: float | None = None
     lam: float | None = None
@@ -28,7 +34,8 @@ class Method:
         if self.alpha is None and self.lam is None:
             object.__setattr__(self, "alpha", DEFAULT_ALPHA)
         for name in ("alpha", "lam"):  # An int or a NumPy scalar would change the arithmetic.
-            if (value := getattr(self, name)) is not None:
+            value = getattr(self, name)
+            if value is not None:
                 object.__setattr__(self, name, float(value))
         require_positive("alpha", self.alpha)
         require_positive("lam", self.lam)
@@ -52,6 +59,47 @@ class Method:
     def decomposes(self) -> bool:
         """Whether it takes an eigendecomposition."""
         return self.eigs or self.per_row_lambda
+
+    @property
+    def has_lambda_for_each_row(self) -> bool:
+        """Otherwise there is one for each matrix."""
+        return self.per_row_lambda
+
+    @property
+    def definition(self) -> "Method":
+        """The part that defines P, without the settings for how it is computed or reported."""
+        return replace(self, precision="double", eigs=False)
+
+    @property
+    def words_for_lambda(self) -> list[str]:
+        """What a report says of λ, after the value of α or of λ."""
+        return ["per row"] if self.per_row_lambda else []
+
+    @property
+    def words(self) -> list[str]:
+        """The same for the whole definition."""
+        words = self.words_for_lambda
+        if self.rescale:
+            words.append("rescaled")
+        return words
+
+    @property
+    def flags(self) -> str:
+        """The options that give this definition."""
+        flags = [f"--alpha {self.alpha:.7g}" if self.alpha else f"--lambda {self.lam:.7g}"]
+        if self.rescale:
+            flags.append("--rescale")
+        if self.per_row_lambda:
+            flags.append("--per-row-lambda")
+        return " ".join(flags)
+
+
+@lru_cache(maxsize=64)
+def result_dtype(stored: str | np.dtype[Any]) -> np.dtype[np.floating]:
+    """The type of P, from that of R or its name: float64 if R is at least that, else float32."""
+    name = stored if isinstance(stored, str) else stored.name
+    is_double = name.startswith(("float64", "float128"))
+    return np.dtype(np.float64 if is_double else np.float32)
 
 
 def given_over_recorded(recorded: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

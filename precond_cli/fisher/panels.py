@@ -7,10 +7,10 @@ between them if P needs sums over all panels, as the scale does.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from precond_cli.backends.base import Array
 from precond_cli.errors import NumericalError
@@ -30,8 +30,8 @@ from precond_cli.fisher.method import NEGLIGIBLE_TRACE, Method
 from precond_cli.fisher.pilot import is_single_worth_trying
 from precond_cli.fisher.stack import Indices, Panel, Stack
 
-# It takes values, and the row and the column of the first.
-WritePanel = Callable[[NDArray[Any], int, int], None]
+# It takes values on the host, and the row and the column of the first.
+WritePanel = Callable[[Array, int, int], None]
 
 
 class Measured(NamedTuple):
@@ -53,16 +53,21 @@ class Solution(NamedTuple):
     eigenvalues: Array | None
 
     def panel_of_P(
-        self, panel: Panel, dtype: DTypeLike, out: Array = None
+        self, panel: Panel, dtype: DTypeLike, out: Array | None = None
     ) -> tuple[Array, Weights]:
-        S, known = self.S, self.measured
-        if known:
-            Y = S.apply(panel, with_sums=False)[0] if known.Y is None else known.Y
-            weights, redone = known.weights.of(panel.rows), known.redone
-        else:
+        """Also gives the weights of the panel's rows."""
+        S, measured = self.S, self.measured
+        if measured is None:
             Y, weights = draft(S, panel)
             # A wide R's rows can be checked only after all its panels, as `stream` does.
             redone = [] if S.R.is_wide else self.mend(panel.rows, weights)
+        else:
+            if measured.Y is None:
+                Y, _ = S.apply(panel, with_sums=False)
+            else:
+                Y = measured.Y
+            weights = measured.weights.of(panel.rows)
+            redone = measured.redone
         P = finish(S.R, patched(Y, panel, redone), weights, self.scale, dtype, out)
         if len(self.unchanged):
             P[self.unchanged] = S.R.backend.convert(panel.X[self.unchanged], dtype)
@@ -77,7 +82,9 @@ class Solution(NamedTuple):
         return mend(self.S, rows, weights, self.method, self.unchanged)
 
     def scale_for(self, squares_of_U: Array) -> Array:
-        R, scale = self.S.R, rescaling(self.S, squares_of_U)
+        """The scale that gives P the norm of R. It refuses norms that float64 cannot hold."""
+        R = self.S.R
+        scale = rescaling(self.S, squares_of_U)
         least = R.backend.xp.minimum(squares_of_U, self.S.trace)
         usable = R.backend.to_host((least >= NEGLIGIBLE_TRACE) & (scale > 0))[:, 0]
         usable[self.unchanged] = True
@@ -102,44 +109,65 @@ def prepare(R: Stack, method: Method, *, scale_later: bool = False) -> Solution:
     solution = _inverted(R, method)
     if method.rescale and not scale_later:
         return _rescaled(solution)
-    return solution._replace(measured=_measure(solution)) if R.is_whole or R.is_wide else solution
+    if R.is_whole or R.is_wide:
+        return solution._replace(measured=_measure(solution))
+    return solution  # Each panel of a tall R holds whole rows, and is measured when its P is made.
 
 
 def _inverted(R: Stack, method: Method) -> Solution:
     K = R.gram()
     eigenvalues = smoothed_eigenvalues(R, K, method) if method.eigs else None
     S = invert(R, K, method)
-    unchanged, ones = unchanged_matrices(S, method), R.backend.xp.ones(S.trace.shape)
+    unchanged = unchanged_matrices(S, method)
+    ones = R.backend.xp.ones(S.trace.shape)
     return Solution(S, method, unchanged, measured=None, scale=ones, eigenvalues=eigenvalues)
 
 
 def _rescaled(solution: Solution) -> Solution:
-    R, measured = solution.S.R, _measure(solution)
-    scale = solution.scale_for(measured.weights.squares_of_U().sum(axis=1, keepdims=True))
-    is_complete = R.is_whole or R.is_wide or not measured.redone
-    return solution._replace(measured=measured if is_complete else None, scale=scale)
+    R = solution.S.R
+    measured: Measured | None
+    if R.is_whole or R.is_wide:
+        measured = _measure(solution)
+        weights = measured.weights
+    else:
+        weights, is_any_redone = _weigh_tall_panels(solution)
+        # Redone rows were not kept, so their panels have to be mended again when P is made.
+        measured = None if is_any_redone else Measured(Y=None, weights=weights, redone=[])
+    scale = solution.scale_for(weights.squares_of_U().sum(axis=1, keepdims=True))
+    return solution._replace(measured=measured, scale=scale)
 
 
 def _measure(solution: Solution) -> Measured:
-    """A tall R in panels may have any number of redone rows, so only their places are kept."""
+    """For an R that is whole or wide."""
     S = solution.S
-    R = solution.S.R
-    all_rows = slice(0, solution.S.R.shape[1])
+    R = S.R
+
+    def sums_of(panel: Panel) -> Array:
+        _, sums = S.apply(panel)
+        assert sums is not None
+        return sums
+
     if R.is_whole:
         Y, weights = draft(S, R.whole)
-    elif R.is_wide:
-        Y, weights = None, weigh(S, R.sum(lambda panel: S.apply(panel)[1]))
     else:
-        weights = Weights(*R.backend.xp.empty((4, *R.shape[:2])))
+        Y = None
+        weights = weigh(S, R.sum(sums_of))
+    redone = solution.mend(slice(0, R.shape[1]), weights)
+    return Measured(Y, weights, redone)
 
-        def weigh_and_mend(panel: Panel) -> list[Redone]:
-            _, part = draft(S, panel)
-            redone = solution.mend(panel.rows, part)
-            weights.put(panel.rows, part)
-            return [each._replace(y=None) for each in redone]
 
-        return Measured(None, weights, [each for found in R.map(weigh_and_mend) for each in found])
-    return Measured(Y, weights, solution.mend(all_rows, weights))
+def _weigh_tall_panels(solution: Solution) -> tuple[Weights, bool]:
+    """The mended weights, and whether any row was redone. Those may be too many to keep."""
+    R = solution.S.R
+    weights = Weights._make(R.backend.xp.empty((4, *R.shape[:2])))
+
+    def weigh_and_mend(panel: Panel) -> int:
+        _, part = draft(solution.S, panel)
+        redone = solution.mend(panel.rows, part)
+        weights.put(panel.rows, part)
+        return len(redone)
+
+    return weights, sum(R.map(weigh_and_mend)) > 0
 
 
 def stream(R: Stack, method: Method, dtype: DTypeLike, write: WritePanel) -> Diagnostics:
@@ -156,27 +184,32 @@ def stream(R: Stack, method: Method, dtype: DTypeLike, write: WritePanel) -> Dia
 
 def _stream(R: Stack, method: Method, dtype: DTypeLike, write: WritePanel) -> Diagnostics:
     solution = _inverted(R, method)
-    solution = _rescaled(solution) if method.rescale else solution
+    if method.rescale:
+        solution = _rescaled(solution)
     weights = _write_panels(solution, dtype, write)
     if R.is_wide and not solution.measured:  # It was written on trust.
         redone = solution.mend(slice(0, R.shape[1]), weights)
         if redone:
-            _write_panels(solution._replace(measured=Measured(None, weights, redone)), dtype, write)
+            measured = Measured(Y=None, weights=weights, redone=redone)
+            _write_panels(solution._replace(measured=measured), dtype, write)
     return solution.diagnostics(weights, dtype)
 
 
 def _write_panels(solution: Solution, dtype: DTypeLike, write: WritePanel) -> Weights:
     """Gives the weights of all rows."""
-    R, known = solution.S.R, solution.measured
-    weights = known.weights if known else Weights(*R.backend.xp.zeros((4, *R.shape[:2])))
+    R, measured = solution.S.R, solution.measured
+    if measured is None:
+        weights = Weights._make(R.backend.xp.zeros((4, *R.shape[:2])))
+    else:
+        weights = measured.weights
 
-    def work(panel: Panel) -> tuple[NDArray[Any], slice, slice, Weights]:
+    def work(panel: Panel) -> tuple[Array, slice, slice, Weights]:
         P, part = solution.panel_of_P(panel, dtype)
         return R.backend.to_host(P)[0], panel.rows, panel.cols, part
 
     for P, rows, cols, part in R.map(work):
         write(P, rows.start, cols.start)
-        if not known:
+        if measured is None:  # A wide R's sums add up over its panels.
             weights.rr[:, rows] += part.rr
             weights.h[:, rows] += part.h
             weights.yy[:, rows] += part.yy

@@ -6,7 +6,7 @@ answer decides only the speed: whatever is tried is checked.
 
 import numpy as np
 
-from precond_cli.backends.base import Array
+from precond_cli.backends.base import Array, all_along
 from precond_cli.fisher.core import draft, invert
 from precond_cli.fisher.mend import DOUBT_IN_SINGLE, is_in_range
 from precond_cli.fisher.method import Method
@@ -47,4 +47,4 @@ def _passes(R: Stack, values: Array, method: Method, *, growth: float) -> Array:
     S = invert(sample, sample.gram(), method)
     _, weights = draft(S, sample.whole)
     errors = growth * S.error(slice(None), weights)
-    return ((errors <= DOUBT_IN_SINGLE) & is_in_range(S, method)).all(axis=1)
+    return all_along((errors <= DOUBT_IN_SINGLE) & is_in_range(S, method), axis=1)

@@ -41,6 +41,12 @@ def slices_of(R: Array) -> Fetch:
     return lambda rows, cols: R[:, rows, cols]
 
 
+def places_within(rising: Indices, rows: slice) -> slice:
+    """The part of these rising row numbers that lies among `rows`."""
+    first, end = np.searchsorted(rising, [rows.start, rows.stop])
+    return slice(first, end)
+
+
 def _position(matrix: int, row: int | None, column: int | None) -> str:
     parts = {"matrix": matrix, "row": row, "column": column}
     return ", ".join(f"{axis} {at}" for axis, at in parts.items() if at is not None)
@@ -58,7 +64,7 @@ class Stack:
     panel_length: int | None = None
     panel_threads: int = 0  # The threads that share the panels.
     spare_bytes: int = 1 << 62  # The memory left for rows that have to be solved again.
-    dtype: type[np.floating[Any]] = np.float64
+    dtype: type[np.floating] = np.float64
     label: str | None = None  # The array, where work on several could fail in either.
     locate: Callable[[int, int | None, int | None], str] = field(default=_position)
     spell_row: Callable[[int, int], str] = field(default=lambda i, row: str(row))  # For notices.
@@ -70,7 +76,7 @@ class Stack:
         # `N` counts the real rows, to broadcast against (B, N). `lone` lists the matrices that have
         # no two of them. Those count as having two, to keep N−1 > 0.
         if self.real is None:
-            self.N: Array = max(rows, 2)
+            self.N: int | Array = max(rows, 2)
             self.lone = np.arange(count) if rows < 2 else _NO_MATRICES
         else:
             self.N = self.backend.to_device(np.maximum(self.real_rows, 2.0)[:, None])
@@ -89,7 +95,8 @@ class Stack:
 
     @property
     def whole(self) -> Panel:
-        self._whole = self._whole or Panel(self, slice(0, self.shape[1]), slice(0, self.shape[2]))
+        if self._whole is None:
+            self._whole = Panel(self, slice(0, self.shape[1]), slice(0, self.shape[2]))
         return self._whole
 
     def map(self, work: Callable[[Panel], T]) -> Iterator[T]:
@@ -135,8 +142,13 @@ class Stack:
 
     def row_squares(self) -> Array:
         """‖r_n‖², of shape (B, N)."""
-        squares, row_dots = self.backend.xp.zeros(self.shape[:2]), self.backend.row_dots
-        for rows, part in self.map(lambda panel: (panel.rows, row_dots(panel.X, panel.X)[0])):
+
+        def of_panel(panel: Panel) -> tuple[slice, Array]:
+            rr, _, _ = self.backend.row_dots(panel.X, panel.X)
+            return panel.rows, rr
+
+        squares = self.backend.xp.zeros(self.shape[:2])
+        for rows, part in self.map(of_panel):
             squares[:, rows] += part
         return squares
 
@@ -197,8 +209,9 @@ class Stack:
                 taken[:, cols] = X[0, chosen]
             return taken
         step = self.panel_length or N
-        for start in (np.unique(chosen // step) * step).tolist():  # Only the panels that hold any.
-            inside = slice(*np.searchsorted(chosen, [start, start + step]))
+        starts = np.unique(chosen // step) * step  # Only of the panels that hold any of the rows.
+        for start in starts.tolist():
+            inside = places_within(chosen, slice(start, start + step))
             X = Panel(self, slice(start, min(start + step, N)), slice(0, D)).X
             taken[inside] = X[0, chosen[inside] - start]
         return taken

@@ -1,16 +1,14 @@
 """The effect of many values of α, from one eigendecomposition K = V diag(e) Vᵀ."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from precond_cli.backends.base import Array, diagonal
 from precond_cli.errors import InputError, NumericalError
 from precond_cli.fisher.core import shift, trace
-from precond_cli.fisher.diagnostics import as_lambda, spread
+from precond_cli.fisher.diagnostics import as_lambda, spreads_of
 from precond_cli.fisher.inverse import eigenpairs_of
 from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.stack import Panel, Stack
@@ -22,11 +20,19 @@ MOST_ALPHAS = 1000
 class Effects(NamedTuple):
     """Host arrays of shape (B, values of α). β has a last axis: least, median and greatest."""
 
-    lam: NDArray[Any]
-    condition: NDArray[Any]
-    effective_rank: NDArray[Any]  # Σ e/(e + μ): how many directions stand out from λ.
-    beta: NDArray[Any]
-    angle: NDArray[Any]  # Between P and R as vectors, in degrees.
+    lam: Array
+    condition: Array
+    effective_rank: Array  # Σ e/(e + μ): how many directions stand out from λ.
+    beta: Array
+    angle: Array  # Between P and R as vectors, in degrees.
+
+
+class _Pass(NamedTuple):
+    """The `Effects` that take a pass over R, for some of the values of α."""
+
+    effective_rank: Array
+    beta: Array
+    angle: Array
 
 
 def check_alphas(alphas: Sequence[float]) -> None:
@@ -61,15 +67,20 @@ def sweep(R: Stack, alphas: Sequence[float]) -> tuple[Effects, Array]:
         _one_pass(R, t, e, V, mu[:, first : first + at_once], squares)
         for first in range(0, len(alphas), at_once)
     ]
-    rank, beta, angle = (np.concatenate(parts, axis=1) for parts in zip(*passes, strict=True))
-    angle[R.lone], beta[R.lone] = 0, 1
-    return Effects(to_host(as_lambda(R, mu, Method())), condition, rank, beta, angle), squares
+    effects = Effects(
+        lam=to_host(as_lambda(R, mu, Method())),
+        condition=condition,
+        effective_rank=np.concatenate([each.effective_rank for each in passes], axis=1),
+        beta=np.concatenate([each.beta for each in passes], axis=1),
+        angle=np.concatenate([each.angle for each in passes], axis=1),
+    )
+    effects.angle[R.lone] = 0
+    effects.beta[R.lone] = 1
+    return effects, squares
 
 
-def _one_pass(
-    R: Stack, t: Array, e: Array, V: Array, mu: Array, squares: Array
-) -> tuple[NDArray[Any], ...]:
-    """The effective rank, β's spread and the angle for these shifts. Fills a tall R's squares."""
+def _one_pass(R: Stack, t: Array, e: Array, V: Array, mu: Array, squares: Array) -> _Pass:
+    """For these shifts. It also fills in a tall R's `squares`."""
     backend = R.backend
     xp = R.backend.xp
     to_host = R.backend.to_host
@@ -80,12 +91,17 @@ def _one_pass(
     def sums(rows: slice, ZZ: Array) -> Array:
         """Σ r_n·u_n and Σ ‖u_n‖², from the rows' squared coordinates in the eigenbasis."""
         found = xp.empty((2, *mu.shape))
+        ru, uu = found
         for part in parts:
             gains = 1 / (e[:, None] + mu[:, part, None])
-            h, yy = gains @ ZZ.mT, gains**2 @ ZZ.mT
-            b = 1 / (mu[:, part, None] * (gains @ VV.mT) if R.is_wide else 1 - h)
-            found[0, :, part], found[1, :, part] = (b * h).sum(axis=2), (b**2 * yy).sum(axis=2)
-            beta[:, part, rows] = to_host(b)
+            h = gains @ ZZ.mT
+            yy = gains**2 @ ZZ.mT
+            # For a wide R, 1 − h would cancel, and μ S_nn equals it.
+            slack = mu[:, part, None] * (gains @ VV.mT) if R.is_wide else 1 - h
+            some_betas = 1 / slack
+            ru[:, part] = (some_betas * h).sum(axis=2)
+            uu[:, part] = (some_betas**2 * yy).sum(axis=2)
+            beta[:, part, rows] = to_host(some_betas)
         return found
 
     def sums_of_panel(panel: Panel) -> Array:
@@ -97,6 +113,9 @@ def _one_pass(
     ru, uu = sums(slice(None), VV * e[:, None]) if R.is_wide else R.sum(sums_of_panel)
     cosine = np.nan_to_num(to_host(ru / xp.sqrt(t * uu)), nan=1)
     ranks = [(e[:, None] / (e[:, None] + mu[:, part, None])).sum(axis=2) for part in parts]
-    spreads = list(map(partial(spread, real=R.real), beta.swapaxes(0, 1)))
-    angle = np.degrees(np.arccos(np.minimum(cosine, 1)))
-    return to_host(xp.concatenate(ranks, axis=1)), np.stack(spreads, axis=1), angle
+    spreads = [spreads_of(at_one_alpha, R.real) for at_one_alpha in beta.swapaxes(0, 1)]
+    return _Pass(
+        effective_rank=to_host(xp.concatenate(ranks, axis=1)),
+        beta=np.stack(spreads, axis=1),
+        angle=np.degrees(np.arccos(np.minimum(cosine, 1))),
+    )

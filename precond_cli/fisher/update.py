@@ -6,7 +6,7 @@ over panels of rows, and the two scales can be applied to the sum.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,9 @@ from precond_cli.fisher.mend import is_in_range
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import Solution, prepare
 from precond_cli.fisher.refine import directions, norms
-from precond_cli.fisher.solve import Unchecked, is_trusted, is_usual, unchecked
+from precond_cli.fisher.solve import Unchecked, is_trusted, is_usual, run_unchecked
 from precond_cli.fisher.stack import Panel, Stack
 
-RowsOf = Callable[[slice], tuple[Array, Array, Weights]]  # These rows of R as stored, and of P.
 # For the estimated error of a whole side, by norm. Δ is then right to about 1e-6 of its own.
 _DOUBT_IN_SINGLE = 4e-6
 _LONGEST_IN_SINGLE = 1 << 14
@@ -38,6 +37,21 @@ class LayerUpdate(NamedTuple):
     angle: Array  # To the plain gradient, in degrees. NaN where that is zero.
     input_lambda: Array
     gradient_lambda: Array
+
+
+class RowSquares(NamedTuple):
+    """‖r_n‖² for the rows of each side, from which its notices come."""
+
+    of_inputs: Array
+    of_gradients: Array
+
+
+class _SomeRows(NamedTuple):
+    """A run of one side's rows."""
+
+    R: Array  # As stored.
+    P: Array  # Not yet rescaled.
+    weights: Weights
 
 
 def _with_zero_bias(backend: Backend, update: LayerUpdate) -> LayerUpdate:
@@ -57,12 +71,13 @@ class Summed(NamedTuple):
     product: Array
     scale: Array  # Of shape (B,), as is the next.
     lengths: Array  # Σ ‖a_n‖ ‖b_n‖.
-    input_squares: Array  # ‖r_n‖² for the rows of X,
-    gradient_squares: Array  # and for those of G.
+    squares: RowSquares
     plain: Array | None = None  # GᵀX, if it was asked for.
 
     def factor(self, backend: Backend, lr: float, max_change: float | None) -> Array:
-        return 1 / backend.xp.maximum(self.lengths * (lr / (max_change or np.inf)), 1)
+        """c, which keeps the change within `max_change`."""
+        limit = max_change or np.inf
+        return 1 / backend.xp.maximum(self.lengths * (lr / limit), 1)
 
 
 def finished_update(
@@ -72,12 +87,12 @@ def finished_update(
     *,
     lr: float,
     max_change: float | None,
-    dtype: np.dtype[Any],
+    dtype: np.dtype[np.floating],
     has_bias: bool,
-) -> tuple[LayerUpdate, tuple[Array, Array]]:
+) -> tuple[LayerUpdate, RowSquares]:
     """`layer_update`, with Δ as users get it: in `dtype`, and always with a column for the bias."""
     backend = X.backend
-    found, squares = layer_update(X, G, method, lr, max_change)
+    found, squares = layer_update(X, G, method, lr=lr, max_change=max_change)
     _require_representable(backend, found, dtype)
     if not has_bias:
         found = _with_zero_bias(backend, found)
@@ -85,24 +100,27 @@ def finished_update(
 
 
 def layer_update(
-    X: Stack, G: Stack, method: Method, lr: float = 1, max_change: float | None = None
-) -> tuple[LayerUpdate, tuple[Array, Array]]:
-    """X already has its column of ones. Also gives ‖r_n‖² for the rows of X and of G."""
+    X: Stack, G: Stack, method: Method, *, lr: float, max_change: float | None = None
+) -> tuple[LayerUpdate, RowSquares]:
+    """Δ and its figures. If the layer has a bias, X already has its column of ones."""
     backend = X.backend
     summed = sum_layer(X, G, method, with_plain=True)
-    factor, delta = summed.factor(backend, lr, max_change), summed.product
+    assert summed.plain is not None
+    factor = summed.factor(backend, lr, max_change)
+    delta = summed.product
     delta *= summed.scale[:, None, None]
     angle = _angle(backend, delta, summed.plain)
     delta *= (lr * factor)[:, None, None]
+    squares = summed.squares
     found = LayerUpdate(
         delta=delta,
         factor=factor,
         change=lr * summed.lengths,
         angle=angle,
-        input_lambda=_lambda_of(X, summed.input_squares, method),
-        gradient_lambda=_lambda_of(G, summed.gradient_squares, method),
+        input_lambda=_lambda_of(X, squares.of_inputs, method),
+        gradient_lambda=_lambda_of(G, squares.of_gradients, method),
     )
-    return found, (summed.input_squares, summed.gradient_squares)
+    return found, squares
 
 
 def _lambda_of(R: Stack, squares: Array, method: Method) -> Array:
@@ -125,8 +143,10 @@ def _at_once(X: Stack, G: Stack, method: Method, *, with_plain: bool) -> Summed 
         return None
     is_single = method.tries_single and max(*X.shape[1:], G.shape[2]) <= _LONGEST_IN_SINGLE
     A = _trusted_side(X, method, is_single=is_single)
-    B = A and _trusted_side(G, method, is_single=is_single)
-    if not (A and B):
+    if A is None:
+        return None
+    B = _trusted_side(G, method, is_single=is_single)
+    if B is None:
         return None
     product = backend.transposed_product(B.P, A.P)
     lengths = np.vecdot(_row_lengths(A), _row_lengths(B))
@@ -134,20 +154,19 @@ def _at_once(X: Stack, G: Stack, method: Method, *, with_plain: bool) -> Summed 
         product=product,
         scale=np.ones(len(product)),
         lengths=lengths,
-        input_squares=A.weights.rr,
-        gradient_squares=B.weights.rr,
+        squares=RowSquares(of_inputs=A.weights.rr, of_gradients=B.weights.rr),
         plain=_plain(backend, X.whole.stored, G.whole.stored) if with_plain else None,
     )
 
 
 def _trusted_side(R: Stack, method: Method, *, is_single: bool) -> Unchecked | None:
     if is_single:
-        side = unchecked(R.in_single(), method, np.float32)
+        side = run_unchecked(R.in_single(), method, np.float32)
         # A sum over the rows need not have its shortest ones right.
         is_accurate = side.S.error_by_norm(side.weights) <= _DOUBT_IN_SINGLE
         if (is_accurate & is_in_range(side.S, method)).all():
             return side
-    side = unchecked(R, method, np.float32 if is_single else np.float64)
+    side = run_unchecked(R, method, np.float32 if is_single else np.float64)
     return side if is_trusted(side, method).all() else None
 
 
@@ -160,24 +179,26 @@ def _with_checks(X: Stack, G: Stack, method: Method, *, with_plain: bool) -> Sum
     backend = X.backend
     of_X, of_G = _prepared(X, method), _prepared(G, method)
     rows_of_X, rows_of_G = _rows_of(of_X), _rows_of(of_G)
-    squares = backend.xp.empty((2, *X.shape[:2]))
+    squares = RowSquares._make(backend.xp.empty((2, *X.shape[:2])))
 
     def sums(rows: slice) -> dict[str, Array]:
-        x, A, weights_of_A = rows_of_X(rows)
-        g, B, weights_of_B = rows_of_G(rows)
-        squares[0, :, rows], squares[1, :, rows] = weights_of_A.rr, weights_of_B.rr
+        inputs, gradients = rows_of_X(rows), rows_of_G(rows)
+        A, B = inputs.P, gradients.P
+        squares.of_inputs[:, rows] = inputs.weights.rr
+        squares.of_gradients[:, rows] = gradients.weights.rr
         by_row = {
             "lengths": norms(A) * norms(B),
-            "squares of A": weights_of_A.squares_of_U(),
-            "squares of B": weights_of_B.squares_of_U(),
+            "squares of A": inputs.weights.squares_of_U(),
+            "squares of B": gradients.weights.squares_of_U(),
         }
         found = {name: values.sum(axis=1, keepdims=True) for name, values in by_row.items()}
         if with_plain:
-            found["plain"] = _plain(backend, x, g)
+            found["plain"] = _plain(backend, inputs.R, gradients.R)
         found["product"] = backend.matmul(B.mT, A)
         return found
 
-    terms = (G if X.is_whole else X).map_rows(sums)
+    side_in_panels = G if X.is_whole else X  # If neither is, all rows are one run.
+    terms = side_in_panels.map_rows(sums)
     totals = next(terms)
     for more in terms:
         for name, term in more.items():
@@ -190,15 +211,17 @@ def _with_checks(X: Stack, G: Stack, method: Method, *, with_plain: bool) -> Sum
         product=totals["product"],
         scale=scale_of_B,
         lengths=totals["lengths"][:, 0] * scale_of_A * scale_of_B,
-        input_squares=squares[0],
-        gradient_squares=squares[1],
+        squares=squares,
         plain=totals.get("plain"),
     )
 
 
-def _require_representable(backend: Backend, update: LayerUpdate, dtype: np.dtype[Any]) -> None:
+def _require_representable(
+    backend: Backend, update: LayerUpdate, dtype: np.dtype[np.floating]
+) -> None:
     """Unless it is truly zero, Δ may neither overflow `dtype` nor sink to its subnormals."""
-    peak, limits = backend.to_host(abs(update.delta).max(axis=(1, 2))), np.finfo(dtype)
+    peak = backend.to_host(abs(update.delta).max(axis=(1, 2)))
+    limits = np.finfo(dtype)
     is_zero = (peak == 0) & np.isnan(backend.to_host(update.angle))
     if not (is_zero | ((peak >= limits.tiny) & (peak <= limits.max))).all():
         hint = f"change {parameter('lr')}, or scale the inputs"
@@ -216,16 +239,18 @@ def _prepared(R: Stack, method: Method) -> Solution:
         return prepare(R, method, scale_later=True)
 
 
-def _rows_of(solution: Solution) -> RowsOf:
+def _rows_of(solution: Solution) -> Callable[[slice], _SomeRows]:
     R = solution.S.R
     if R.is_whole:
         P, weights = solution.panel_of_P(R.whole, np.float64)
-        return lambda rows: (R.whole.stored[:, rows], P[:, rows], weights.of(rows))
+        return lambda rows: _SomeRows(R.whole.stored[:, rows], P[:, rows], weights.of(rows))
 
-    def from_panel(rows: slice) -> tuple[Array, Array, Weights]:
+    def from_panel(rows: slice) -> _SomeRows:
         panel = Panel(R, rows, slice(0, R.shape[2]))
         with error_context(R.label):
-            return panel.X, *solution.panel_of_P(panel, np.float64)
+            values = panel.X
+            P, weights = solution.panel_of_P(panel, np.float64)
+        return _SomeRows(values, P, weights)
 
     return from_panel
 

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from precond_cli.backends.base import Backend
 from precond_cli.errors import InputError
 from precond_cli.fisher.diagnostics import (
+    GREATEST,
     ROWS_NAMED,
     Diagnostics,
     largest_of_each,
     notices_about,
-    spread,
+    spreads_of,
 )
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.outliers import longest_rows
@@ -80,65 +81,81 @@ class Precondition(Operation[Summary]):
         return not self.keeps_betas  # `worst_betas` is not by minibatch.
 
     def cost(self, subject: Subject) -> CostModel:
-        decomposes, is_single = self.working_method.decomposes, self.working_method.tries_single
-        return CostModel(16, grams=4, columns=12, decomposes=decomposes, is_single=is_single)
+        method = self.working_method
+        return CostModel(
+            per_value=16,
+            grams=4,
+            columns=12,
+            decomposes=method.decomposes,
+            is_single=method.tries_single,
+        )
 
     def fields(self, subject: Subject) -> list[Field]:
-        batching, method = subject.batchings[0], self.method
-        short = min(batching.batch, batching.cols)
-        return [
+        batching = subject.batchings[0]
+        fields = [
             Field("P", Per.VALUE, batching.result_dtype),
             Field("gamma", Per.ROW),
             Field("beta", Per.ROW),
-            Field("lambda", Per.ROW if method.per_row_lambda else Per.MATRIX),
+            Field("lambda", Per.ROW if self.method.has_lambda_for_each_row else Per.MATRIX),
             Field("scale", Per.MATRIX),
-            *[Field("eigenvalues", Per.MATRIX, entry_shape=(short,))] * method.eigs,
-            *[Field("mask", Per.ROW, np.uint8)] * bool(subject.mask),
         ]
+        if self.method.eigs:
+            short = min(batching.batch, batching.cols)
+            fields.append(Field("eigenvalues", Per.MATRIX, entry_shape=(short,)))
+        if subject.mask:
+            fields.append(Field("mask", Per.ROW, np.uint8))
+        return fields
 
     def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Summary]:
         R, batching = item.stack(backend), item.batching
         if item.in_panels:
-            P, found = None, stream(R, self.working_method, batching.result_dtype, write)
+            P = None
+            found = stream(R, self.working_method, batching.result_dtype, write)
         else:
             P, found = solve(R, self.working_method, batching.result_dtype)
         notices = notices_about(R, found.row_squares, self.method)
-        found = Diagnostics._make(None if a is None else backend.to_host(a) for a in found)
-        values = {"gamma": found.gamma, "beta": found.beta, "lambda": found.lam}
-        values["scale"] = found.scale
+        found = found.on_host(backend)
+        values = {
+            "gamma": found.gamma,
+            "beta": found.beta,
+            "lambda": found.lam,
+            "scale": found.scale,
+        }
         if found.eigenvalues is not None:  # A short minibatch has fewer.
             missing = min(batching.batch, batching.cols) - found.eigenvalues.shape[1]
             padding = (0, 0), (0, missing)
             values["eigenvalues"] = np.pad(found.eigenvalues, padding, constant_values=np.nan)
         if item.subject.mask and R.real is not None:
             values["mask"] = R.real.astype(np.uint8)
-        if P is not None:  # Last, so that R is still there for the CPU if the GPU fails.
+        if P is not None:
+            # P may take R's place. That comes last, so the CPU still has R if the GPU fails.
             values["P"] = backend.to_host(P, out=item.load())
-        return Computed(self._summary(R, found, item), [notices], values)
+        return Computed(figures=self._summary(R, found, item), notices=[notices], values=values)
 
     def record(self) -> dict[str, Scalar]:
         return to_record(self.method, self.reading)
 
     def _summary(self, R: Stack, found: Diagnostics, item: WorkItem) -> Summary:
-        rows, real, lam, row_lambda = R.real_rows, R.real, found.lam, None
-        if lam.ndim == 2:
-            row_lambda = spread(lam, real)
-            lam = lam.sum(axis=1, where=True if real is None else real) / np.maximum(rows, 1)
-        beta = spread(found.beta, real)
+        rows, real = R.real_rows, R.real
+        lam, row_lambda = found.lam, None
+        if self.method.has_lambda_for_each_row:  # Their mean stands for the matrix.
+            row_lambda = spreads_of(lam, real)
+            total = lam.sum(axis=1) if real is None else lam.sum(axis=1, where=real)
+            lam = total / np.maximum(rows, 1)
+        beta = spreads_of(found.beta, real)
         top_betas, top_rows = largest_of_each(found.beta, real, self.outliers)
         top_rows[top_betas == -np.inf] = 0  # Such a row may lie past the array's end.
         longest = longest_rows(found.row_squares)
         ordinals = item.block.first + np.arange(len(rows))
         worst_betas = None
         if self.keeps_betas:
-            _, _, greatest = beta.T
-            i = greatest.argmax()
+            i = beta[:, GREATEST].argmax()
             worst_betas = np.where(True if real is None else real[i], found.beta[i], np.nan)
         return Summary(
             rows=rows,
             lam=lam,
             scale=found.scale,
-            gamma=spread(found.gamma, real),
+            gamma=spreads_of(found.gamma, real),
             beta=beta,
             row_lambda=row_lambda,
             top_betas=top_betas,

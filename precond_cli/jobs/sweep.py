@@ -23,13 +23,13 @@ class Swept(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep(Operation[Swept]):
+class SweepAlphas(Operation[Swept]):
     alphas: Sequence[float]
     reading: Reading
 
     def cost(self, subject: Subject) -> CostModel:
-        figures = 200 * len(self.alphas)
-        return CostModel(per_value=32, grams=5, columns=6, decomposes=True, extra_bytes=figures)
+        for_report = 200 * len(self.alphas)
+        return CostModel(per_value=32, grams=5, columns=6, decomposes=True, extra_bytes=for_report)
 
     @property
     def can_gather(self) -> bool:
@@ -38,4 +38,5 @@ class Sweep(Operation[Swept]):
     def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Swept]:
         R = item.stack(backend)
         effects, squares = sweep(R, self.alphas)
-        return Computed(Swept(R.real_rows, effects), [notices_about(R, squares, Method())])
+        notices = notices_about(R, squares, Method())
+        return Computed(figures=Swept(rows=R.real_rows, effects=effects), notices=[notices])

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.backends.base import Array, Backend
+from precond_cli.backends.base import Array, Backend, any_along
 from precond_cli.errors import InputError
 from precond_cli.fisher.diagnostics import notices_about
+from precond_cli.fisher.masks import with_zero_padding
 from precond_cli.fisher.method import Method, require_positive
 from precond_cli.fisher.panels import WritePanel
 from precond_cli.fisher.stack import Stack
@@ -26,11 +27,12 @@ from precond_cli.jobs.runner.plan import CostModel, Panels
 from precond_cli.jobs.runner.provenance import to_record
 from precond_cli.jobs.runner.writer import Field, Per
 
-Figures = dict[str, NDArray[Any]]  # The fields besides Δ, with a value for each minibatch.
+LayerFigures = dict[str, NDArray[Any]]  # The fields besides Δ, with a value for each minibatch.
+_FIGURE_NAMES = [name for name in LayerUpdate._fields if name != "delta"]
 
 
 @dataclass(frozen=True)
-class Update(Operation[Figures]):
+class UpdateLayers(Operation[LayerFigures]):
     method: Method
     reading: Reading
     lr: float
@@ -51,13 +53,19 @@ class Update(Operation[Figures]):
             X = Batching.of(pair.first, replace(self.reading, append_ones=has_bias))
             G = Batching.of(pair.second, self.reading)
             if (X.index_shape, X.group_rows) != (G.index_shape, G.group_rows):
-                rows = ["×".join(map(str, batching.row_shape)) for batching in (X, G)]
+                rows_of_X = "×".join(map(str, X.row_shape))
+                rows_of_G = "×".join(map(str, G.row_shape))
                 raise InputError(
-                    f"it has {rows[0]} rows, but {G.label} has {rows[1]}",
+                    f"it has {rows_of_X} rows, but {G.label} has {rows_of_G}",
                     where=X.label,
                     hint="both need one row per sample, in the same order",
                 )
-            yield Subject(pair[:2], (X, G), inputs.mask, None if is_alone else pair.name)
+            yield Subject(
+                arrays=(pair.first, pair.second),
+                batchings=(X, G),
+                mask=inputs.mask,
+                name=None if is_alone else pair.name,
+            )
 
     def cost(self, subject: Subject) -> CostModel:
         X, G = subject.batchings
@@ -73,46 +81,57 @@ class Update(Operation[Figures]):
     def fields(self, subject: Subject) -> list[Field]:
         X, G = subject.batchings
         delta = Field("delta", Per.MATRIX, _dtype(subject), delta_shape(X, G))
-        return [delta, *(Field(name, Per.MATRIX) for name in LayerUpdate._fields[1:])]
+        return [delta, *(Field(name, Per.MATRIX) for name in _FIGURE_NAMES)]
 
     @property
     def can_gather(self) -> bool:
         return True
 
-    def compute(self, item: WorkItem, backend: Backend, write: WritePanel) -> Computed[Figures]:
-        stacks, dtype = (item.stack(backend, 0), item.stack(backend, 1)), _dtype(item.subject)
-        if RECORDED_BY in item.subject.arrays[1].settings:
-            stacks = _without_zero_gradients(*stacks)
+    def compute(
+        self, item: WorkItem, backend: Backend, write: WritePanel
+    ) -> Computed[LayerFigures]:
+        X, G = item.stack(backend, 0), item.stack(backend, 1)
+        _, gradients = item.subject.arrays
+        if RECORDED_BY in gradients.settings:
+            X, G = _without_zero_gradients(X, G)
         found, squares = finished_update(
-            *stacks,
+            X,
+            G,
             self.method,
             lr=self.lr,
             max_change=self.max_change,
-            dtype=dtype,
+            dtype=_dtype(item.subject),
             has_bias=item.batching.reading.append_ones,
         )
         values = {name: backend.to_host(array) for name, array in found._asdict().items()}
-        notices = [notices_about(R, squares[side], self.method) for side, R in enumerate(stacks)]
-        return Computed({k: v for k, v in values.items() if k != "delta"}, notices, values)
+        notices = [
+            notices_about(X, squares.of_inputs, self.method),
+            notices_about(G, squares.of_gradients, self.method),
+        ]
+        figures = {name: values[name] for name in _FIGURE_NAMES}
+        return Computed(figures=figures, notices=notices, values=values)
 
     def record(self) -> dict[str, Scalar]:
-        limit = {"max_change": self.max_change} if self.max_change else {}
-        limit |= {} if self.has_bias else {"no_bias": True}
-        return {**to_record(self.method, self.reading), "lr": self.lr, **limit}
+        record = to_record(self.method, self.reading)
+        record["lr"] = self.lr
+        if self.max_change:
+            record["max_change"] = self.max_change
+        if not self.has_bias:
+            record["no_bias"] = True
+        return record
 
 
 def _without_zero_gradients(X: Stack, G: Stack) -> tuple[Stack, Stack]:
     """As for the optimiser, a row whose gradient is all zero is padding."""
     backend = G.backend
     real = np.zeros(G.shape[:2], bool)
-    for rows, flags in G.map(lambda panel: (panel.rows, panel.stored.any(axis=2))):
+    for rows, flags in G.map(lambda panel: (panel.rows, any_along(panel.stored, axis=2))):
         real[:, rows] |= backend.to_host(flags)
     if real.all():
         return X, G
 
     def fetch_real(rows: slice, cols: slice) -> Array:
-        is_real = backend.to_device(real[:, rows, None])
-        return backend.xp.where(is_real, backend.to_device(X.fetch(rows, cols)), 0)
+        return with_zero_padding(backend, X.fetch(rows, cols), real[:, rows])
 
     return replace(X, fetch=fetch_real, real=real), replace(G, real=real)
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from precond_cli.backends.base import Backend
 from precond_cli.errors import InputError, Notice, NoticeKind, Notify, error_context
-from precond_cli.fisher.diagnostics import spread
+from precond_cli.fisher.diagnostics import Spread, spreads_of
 from precond_cli.fisher.method import Method, given_over_recorded
 from precond_cli.fisher.panels import WritePanel
 from precond_cli.fisher.verify.comparison import Tolerance
@@ -30,7 +30,8 @@ from precond_cli.jobs.runner.pairing import Pair
 from precond_cli.jobs.runner.plan import CostModel
 from precond_cli.jobs.runner.provenance import from_record, settings_from
 
-_OF_SELECTION = {"mask", "padding_mask", "exclude"}
+_OF_SELECTION = {"mask", "padding_mask", "exclude"}  # They may differ from the record unremarked.
+_NO_END = 10**18  # Of a range of rows.
 MOST_EXPLAINED = 20  # Explaining a matrix costs a few times as much as checking it.
 
 
@@ -41,7 +42,7 @@ class Finding(NamedTuple):
     method: Method
     tolerance: Tolerance
     checked_rows: int
-    errors: list[float]  # The least, median and greatest.
+    errors: Spread
     worst_row: int
     failed_rows: NDArray[np.intp]
     faults: dict[str, int]  # How many rows fail each test.
@@ -59,15 +60,22 @@ def parse_rows(text: str | None) -> list[range] | None:
     """0,5,10:20, where a range leaves out its end, as in Python."""
     if text is None:
         return None
-    ranges = []
-    for part in text.replace(" ", "").split(","):
-        match = re.fullmatch(r"([0-9]{0,18})(:)?([0-9]{0,18})", part) if part else None
-        if match:
-            start = int(match[1] or 0)
-            ranges.append(range(start, int(match[3] or 10**18) if match[2] else start + 1))
-        if not match or not ranges[-1]:
-            raise InputError(f"--rows must be like 0,5,10:20, not {text!r}")
+    ranges = [_range_of(part) for part in text.replace(" ", "").split(",")]
+    if not all(ranges):
+        raise InputError(f"--rows must be like 0,5,10:20, not {text!r}")
     return ranges
+
+
+def _range_of(part: str) -> range:
+    """Empty if this is neither a row nor a range of them."""
+    match = re.fullmatch(r"([0-9]{0,18})(:)?([0-9]{0,18})", part)
+    if not part or not match:
+        return range(0)
+    first, colon, last = match.groups()
+    start = int(first or 0)
+    if not colon:
+        return range(start, start + 1)
+    return range(start, int(last or _NO_END))
 
 
 class Verify(Operation[list[Finding]]):
@@ -93,15 +101,16 @@ class Verify(Operation[list[Finding]]):
             batching = Batching.of(pair.first, reading)
             _require_matching_shapes(batching, pair)
             mask = inputs.mask or _recorded_mask(batching, pair)
-            yield _Claim(pair[:2], [batching], mask, beside=pair.beside, method=method)
+            yield _Claim(
+                [pair.first, pair.second], [batching], mask, beside=pair.beside, method=method
+            )
 
     def _settings_for(self, P: StoredArray, notify: Notify) -> dict[str, Any]:
         """The recorded settings, with any that the user gave put over them."""
         with error_context(P.path):
             recorded, given = from_record(P.settings), self._given
-        if recorded and any(
-            recorded.get(name) != given[name] for name in given.keys() - _OF_SELECTION
-        ):
+        compared = given.keys() - _OF_SELECTION
+        if recorded and any(recorded.get(name) != given[name] for name in compared):
             text = f"{P.path}: the options given replace the settings that it records"
             notify(Notice(NoticeKind.SETTINGS_REPLACED, text))
         if "exclude" in given and "exclude" in recorded:
@@ -130,17 +139,16 @@ class Verify(Operation[list[Finding]]):
             stored={name: partial(item.beside, name) for name in claim.beside if name != "mask"},
             own_dtype=dtype,
         )
-        return Computed(list(_findings(item, claim.method, tolerance, checks)), [checks.warnings])
+        findings = list(_findings(item, claim.method, tolerance, checks))
+        return Computed(figures=findings, notices=[checks.warnings])
 
     @property
     def can_gather(self) -> bool:
         return True
 
     def part_of(self, figures: list[Finding], minibatches: slice) -> list[Finding]:
-        start, stop = (
-            bisect_left(figures, at, key=attrgetter("ordinal"))
-            for at in (minibatches.start, minibatches.stop)
-        )
+        start = bisect_left(figures, minibatches.start, key=attrgetter("ordinal"))
+        stop = bisect_left(figures, minibatches.stop, key=attrgetter("ordinal"))
         own = figures[start:stop]
         return [finding._replace(ordinal=finding.ordinal - minibatches.start) for finding in own]
 
@@ -150,7 +158,7 @@ class Verify(Operation[list[Finding]]):
         for at, finding in enumerate(figures):
             if finding.faults.keys() & {"error", "zero"} and self._explained < MOST_EXPLAINED:
                 self._explained += 1
-                why, _ = engine.compute(item, partial(_explain, item, finding))
+                why = engine.read_and_run(item, partial(_explain, item, finding)).value
                 figures[at] = finding._replace(explanation=why)
         return figures
 
@@ -187,7 +195,9 @@ def _checked_rows(rows: list[range] | None, item: WorkItem) -> NDArray[np.bool_]
     batching, block = item.batching, item.block
     checked = np.ones(block.stop - block.start, bool)
     if rows:
-        if (last := max(run.start for run in rows)) >= (count := batching.group_rows):
+        last = max(run.start for run in rows)
+        count = batching.group_rows
+        if last >= count:
             raise InputError(f"--rows asks for row {last}, but the last is {count - 1}")
         numbers = np.arange(block.start, block.stop) % batching.group_rows
         checked[:] = False
@@ -202,21 +212,23 @@ def _findings(
     batching = item.batching
     block = item.block
     checked = checks.checked
-    spreads, failed = spread(checks.errors, checked).tolist(), checks.failed
-    worst, counts = checks.worst_rows.tolist(), checked.sum(axis=1).tolist()
+    failed = checks.failed
+    spreads = spreads_of(checks.errors, checked).tolist()
+    worst = checks.worst_rows.tolist()
+    counts = checked.sum(axis=1).tolist()
     faults = {name: rows.sum(axis=1).tolist() for name, rows in checks.faults.items()}
     for i in range(block.count):
         if counts[i]:
             offset = batching.first_row(block.first + i)
             yield Finding(
-                block.first + i,
-                method,
-                tolerance,
-                counts[i],
-                spreads[i],
-                offset + worst[i],
-                offset + failed[i].nonzero()[0],
-                {name: rows[i] for name, rows in faults.items() if rows[i]},
+                ordinal=block.first + i,
+                method=method,
+                tolerance=tolerance,
+                checked_rows=counts[i],
+                errors=Spread._make(spreads[i]),
+                worst_row=offset + worst[i],
+                failed_rows=offset + failed[i].nonzero()[0],
+                faults={name: rows[i] for name, rows in faults.items() if rows[i]},
             )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from precond_cli.backends.base import Array, Backend
+from precond_cli.backends.base import Array, Backend, any_along
 from precond_cli.backends.threads import blas_threads
 from precond_cli.devices.choice import cpu_for
 from precond_cli.devices.opening import open_gpu
@@ -49,7 +49,7 @@ def delta_over_lr(
 
 
 def _summed(backend: Backend, X: Array, G: Array, method: Method) -> Summed:
-    real = backend.to_host(G.any(axis=2))
+    real = backend.to_host(any_along(G, axis=2))
     if not real.all():
         if len(X) > 1:  # Each group of a convolution has its own padding.
             X = X * backend.to_device(real[:, :, None])

@@ -5,10 +5,10 @@ The matrices that the kernels make are views of padded buffers, which later kern
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from precond_cli.backends.base import Array, Chained, ChainSettings, Operand
 from precond_cli.backends.compiled import layout
@@ -68,7 +68,7 @@ class CompiledCpu(Cpu):
         """Under a low limit the kernels run only on demand, and must not crowd out the work."""
         return limit - min(LOADER_BYTES, limit // 4)
 
-    def _kernel(self, function: str, *pointees: np.dtype[Any]) -> Callable[..., object]:
+    def _kernel(self, function: str, *pointees: np.dtype) -> Callable[..., object]:
         return self.library.linked(function, "".join([dtype.char for dtype in pointees])).call
 
     def gram(self, R: Operand) -> Array:
@@ -110,7 +110,7 @@ class CompiledCpu(Cpu):
         kernel(*_addresses(K, W, mu), *strides(K), count, n, wants_S)
         return W
 
-    def apply(self, S: Array, R: Operand, *, with_sums: bool = True) -> tuple[Array, Array]:
+    def apply(self, S: Array, R: Operand, *, with_sums: bool = True) -> tuple[Array, Array | None]:
         n, dtype = S.shape[1], S.dtype
         is_wide = R.is_wide
         if n > LARGEST_SIDE or _is_mostly_padding(n, max(R.stored.shape[1:])):
@@ -129,7 +129,7 @@ class CompiledCpu(Cpu):
             _, rows, cols = source.shape
             sums = np.empty((3, count, rows))
             work = self.empty((_packing_to_apply(n, chunk, dtype),), dtype)
-            apart = count * rows if with_sums else 0
+            apart = count * rows if with_sums else 0  # From one kind of sum to the next.
             sizes = count, rows, cols, chunk
             kernel(*_addresses(target, S, source, sums, work), *all_strides, apart, *sizes)
             return sums
@@ -148,7 +148,9 @@ class CompiledCpu(Cpu):
         kernel(*_addresses(out, S, weights), *strides(S), *out.shape)
         return out
 
-    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike, out: Array = None) -> Array:
+    def scale_rows(
+        self, Y: Array, factor: Array, dtype: DTypeLike, out: Array | None = None
+    ) -> Array:
         P = self.empty(Y.shape, dtype) if out is None else out
         if P.dtype not in (_SINGLE, _DOUBLE) or not P.flags.c_contiguous:
             return super().scale_rows(Y, factor, dtype, P)
@@ -185,7 +187,7 @@ class CompiledCpu(Cpu):
         return max(n, ROWS) * length <= LARGEST_CHAINED and not is_worth_threads
 
     def chain(
-        self, R: Operand, real_rows: NDArray[Any] | None, settings: ChainSettings, P: Array
+        self, R: Operand, real_rows: Array | None, settings: ChainSettings, P: Array
     ) -> Chained:
         X = _readable(R)
         count, N, D = X.shape
@@ -205,6 +207,7 @@ class CompiledCpu(Cpu):
             *settings,
             *chain.layout,
         )
+        # They are in the order that `chain.chain` documents.
         rows = figures[:by_row].reshape(6, count, N)
         matrices = figures[by_row:].reshape(4, count, 1)
         return Chained(
@@ -220,10 +223,13 @@ class CompiledCpu(Cpu):
         )
 
     def _lay_out_chain(
-        self, N: int, D: int, stored: np.dtype[Any], dtype: np.dtype[Any], result: np.dtype[Any]
+        self, N: int, D: int, stored: np.dtype, dtype: np.dtype, result: np.dtype
     ) -> _Chain:
         n, length = min(N, D), max(N, D)
-        w, r = dtype.char, stored.char
+        w, r = (
+            dtype.char,
+            stored.char,
+        )  # The working type and that of R, as `Kernel.types` has them.
         s_row, y_row = padded_row(n, dtype.itemsize), rounded_up(D, HALF)
         square = rounded_up(n, COLS) * s_row
         vectors_start = 2 * square + rounded_up(N, ROWS) * y_row
@@ -253,7 +259,7 @@ class CompiledCpu(Cpu):
         work_bytes = (packing_start + packing) * dtype.itemsize
         return _Chain(linked("chain", w + "dd").call, laid_out, work_bytes)
 
-    def _square(self, count: int, n: int, dtype: np.dtype[Any]) -> Array:
+    def _square(self, count: int, n: int, dtype: np.dtype) -> Array:
         shape = count, rounded_up(n, COLS), padded_row(n, dtype.itemsize)
         return self.empty(shape, dtype)[:, :n, :n]
 
@@ -273,7 +279,7 @@ def _apply_name(is_wide: bool) -> str:
     return "apply_to_wide" if is_wide else "apply_to_tall"
 
 
-def _packing_to_apply(n: int, chunk: int, dtype: np.dtype[Any]) -> int:
+def _packing_to_apply(n: int, chunk: int, dtype: np.dtype) -> int:
     return chunk * padded_row(n, dtype.itemsize)
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from precond_cli.backends.base import Array
+from precond_cli.backends.base import Array, divided_up
 from precond_cli.backends.compiled.catalogue import COLS, ROWS
 from precond_cli.backends.scratch import CACHE_LINE
 
@@ -17,7 +17,7 @@ MOST_PARTS = 32
 
 
 def rounded_up(length: int, step: int) -> int:
-    return length + -length % step
+    return divided_up(length, step) * step
 
 
 @lru_cache(maxsize=1024)
@@ -45,7 +45,7 @@ def strides(M: Array) -> tuple[int, int]:
 
 def address(array: Array) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except TypeError:  # It is read-only or strided. This way takes several times as long.
         return int(array.ctypes.data)
 
@@ -60,20 +60,20 @@ def apply_chunk(n: int, length: int, itemsize: int) -> int:
 
 def _even_chunk(length: int, *, most: int, step: int) -> int:
     """Chunks of about one length, so that the last is not a sliver."""
-    chunks = -(-length // most)
-    return rounded_up(-(-length // chunks), step)
+    chunks = divided_up(length, most)
+    return rounded_up(divided_up(length, chunks), step)
 
 
 def parts_for_threads(count: int, n: int, length: int, *, shortest: int) -> list[slice]:
     """Of the long side. They depend on the shape alone, so the threads do not change the result."""
     parts = min(count * n * n * length // PART_FLOPS, length // shortest, MOST_PARTS)
-    return slices(length, parts - parts % 2)
+    return slices(length, parts - parts % 2)  # An even number keeps two threads equally busy.
 
 
 def slices(length: int, count: int) -> list[slice]:
     if count < 2:
         return [slice(0, length)]
-    step = rounded_up(-(-length // count), COLS)
+    step = rounded_up(divided_up(length, count), COLS)
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 

@@ -75,6 +75,10 @@ def multiply(a: Array, b: Array, out: Array, *, sign: int, add: bool) -> None:
     _check(status)
 
 
+def device_address(a: cupy.ndarray) -> int:
+    return a.data.ptr
+
+
 def _check(status: int) -> None:
     if status:
         raise Error(status)
@@ -86,5 +90,5 @@ def _describe(a: Array) -> tuple[int, _Memory]:
     batch_stride, row_stride, column_stride = (stride // a.itemsize for stride in a.strides)
     has_whole_rows = column_stride == 1 or columns == 1
     if has_whole_rows and (row_stride >= columns or rows == 1):
-        return _AS_IS, _Memory(a.data.ptr, max(row_stride, columns), batch_stride)
-    return _TRANSPOSED, _Memory(a.data.ptr, max(column_stride, rows), batch_stride)
+        return _AS_IS, _Memory(device_address(a), max(row_stride, columns), batch_stride)
+    return _TRANSPOSED, _Memory(device_address(a), max(column_stride, rows), batch_stride)

@@ -5,12 +5,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from precond_cli.backends.base import Array, Backend, T
 from precond_cli.backends.cuda import blas, kernels
@@ -61,8 +60,8 @@ class Gpu(Backend):
         return self._thread.submit(partial(super().run, work)).result()
 
     def run_recurring(
-        self, key: Hashable, work: Callable[[Array], list[Array]], R: Array
-    ) -> list[Array]:
+        self, key: Hashable, work: Callable[[Array], dict[str, Array]], R: Array
+    ) -> dict[str, Array]:
         return self._recordings.run(key, work, R)
 
     def flops(self, *, is_single: bool) -> float:
@@ -80,14 +79,14 @@ class Gpu(Backend):
             free = cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
         return min(limit, int(0.8 * free))
 
-    def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def empty_host(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         if np.prod(shape) * 8 > 2 * self.block_bytes:  # Pinning pays only if the memory is reused.
             return np.empty(shape, dtype)
         with self.active():
-            pinned: NDArray[Any] = cupyx.empty_pinned(shape, dtype)
+            pinned: Array = cupyx.empty_pinned(shape, dtype)
         return pinned
 
-    def to_device(self, a: Array) -> Array:
+    def to_device(self, a: ArrayLike) -> Array:
         if isinstance(a, cupy.ndarray):
             return a
         if not isinstance(a, np.ndarray):
@@ -98,7 +97,7 @@ class Gpu(Backend):
         cupy.cuda.get_current_stream().synchronize()
         return on_device
 
-    def _borrow(self, foreign: Any) -> Array:
+    def _borrow(self, foreign: object) -> Array:
         """Another library's array on this device, without a copy."""
         torch = torch_of(foreign)
         if torch is None:
@@ -108,20 +107,20 @@ class Gpu(Backend):
         with cupy.cuda.Device(self._index), torch.cuda.device(self._index):
             return cupy.from_dlpack(foreign)
 
-    def to_host(self, a: Array, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    def to_host(self, a: Array, out: Array | None = None) -> Array:
         fits = out is not None and (out.shape, out.dtype) == (a.shape, a.dtype)
-        on_host: NDArray[Any] = cupy.asnumpy(a, out=out if fits else None)
+        on_host: Array = cupy.asnumpy(a, out=out if fits else None)
         return on_host
 
     def convert(self, a: Array, dtype: DTypeLike) -> Array:
         if a.dtype == dtype or not (a.dtype.kind == "f" and a.itemsize in C_TYPES):
             return a.astype(dtype, order="C", copy=False)
         # CuPy's own casts flush subnormal floats to zero.
-        aligned = a.flags.c_contiguous and a.data.ptr % (4 * a.itemsize) == 0
+        aligned = a.flags.c_contiguous and blas.device_address(a) % (4 * a.itemsize) == 0
         return self.scale_rows(a if aligned else a.copy(order="C"), None, dtype)
 
     def matmul(
-        self, a: Array, b: Array, out: Array = None, *, sign: int = 1, add: bool = False
+        self, a: Array, b: Array, out: Array | None = None, *, sign: int = 1, add: bool = False
     ) -> Array:
         if out is None:
             out = cupy.empty((*a.shape[:2], b.shape[2]), a.dtype)
@@ -176,7 +175,10 @@ class Gpu(Backend):
         kernel(_blocks(rows * lanes), (_THREADS,), (R, Y, dots, rows, cols, np.int32(lanes)))
         return dots
 
-    def scale_rows(self, Y: Array, factor: Array, dtype: DTypeLike, out: Array = None) -> Array:
+    def scale_rows(
+        self, Y: Array, factor: Array | None, dtype: DTypeLike, out: Array | None = None
+    ) -> Array:
+        """Without a factor, it only converts."""
         P = cupy.empty(Y.shape, dtype)
         factors = 0 if factor is None else cupy.ascontiguousarray(factor)
         kernel = _kernel(self._index, "scale_rows", C_TYPES[Y.itemsize], C_TYPES[P.itemsize])
@@ -209,7 +211,7 @@ def _blocks(threads: int) -> tuple[int]:
 
 
 @cache
-def _kernel(device_index: int, name: str, *parameters: object) -> Any:
+def _kernel(device_index: int, name: str, *parameters: object) -> Callable[..., None]:
     """A kernel template's instance for one device. CuPy compiles it once, and keeps it on disk."""
     instance = kernels.instance(name, *parameters)
     module = cupy.RawModule(code=kernels.source(), name_expressions=[instance])

@@ -9,7 +9,7 @@ import cupy
 
 from precond_cli.backends.base import Array
 
-Work = Callable[[Array], list[Array]]
+Work = Callable[[Array], dict[str, Array]]
 
 LARGEST_INPUT = 1 << 22  # Values. A recording keeps about 40 bytes for each.
 MOST_RECORDINGS = 8
@@ -31,10 +31,10 @@ class _Recording:
                 self._graph = stream.end_capture()
         self._stream = stream  # The pool files its free memory under this stream.
 
-    def __call__(self, R: Array) -> list[Array]:
+    def __call__(self, R: Array) -> dict[str, Array]:
         self._input[...] = R
         self._graph.launch(cupy.cuda.get_current_stream())
-        copies = [output.copy() for output in self._outputs]
+        copies = {name: output.copy() for name, output in self._outputs.items()}
         cupy.cuda.get_current_stream().synchronize()  # The next caller may use another stream.
         return copies
 
@@ -55,7 +55,7 @@ class Recordings:
         self._alive: WeakSet[_Recording] = WeakSet()
         self._lock = threading.Lock()
 
-    def run(self, key: Hashable, work: Work, R: Array) -> list[Array]:
+    def run(self, key: Hashable, work: Work, R: Array) -> dict[str, Array]:
         key = key, R.shape, R.dtype
         recorded = self._own.recorded
         with self._lock:

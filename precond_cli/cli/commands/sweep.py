@@ -37,7 +37,7 @@ def sweep(
     from precond_cli.formats.storage.atomic import Drafts
     from precond_cli.jobs.runner.batch import Job, run_job
     from precond_cli.jobs.runner.tasks import Destination, make_tasks
-    from precond_cli.jobs.sweep import Sweep
+    from precond_cli.jobs.sweep import SweepAlphas
 
     inputs = files_of(inputs)
     reading = reading_options.reading()
@@ -45,7 +45,9 @@ def sweep(
     shared.require_one_stdin(*inputs, reading.mask)
     check_plot(plot, force=force, inputs=[*inputs, reading.mask])
     tasks = make_tasks(inputs, Destination(), shard)
-    job = Job(Sweep(alphas, reading), tasks, resource_options.resources(), keep_going=keep_going)
+    job = Job(
+        SweepAlphas(alphas, reading), tasks, resource_options.resources(), keep_going=keep_going
+    )
     listing = Listing(sort, table_options.top)
     reporter = SweepReporter(table_options.report(), listing, alphas, keeps_blocks=bool(plot))
     run_job(job, reporter)

@@ -56,11 +56,11 @@ def update(
     from precond_cli.formats.addresses import files_of
     from precond_cli.jobs.runner.batch import Job, run_job
     from precond_cli.jobs.runner.tasks import Destination, paired_tasks
-    from precond_cli.jobs.update import Update
+    from precond_cli.jobs.update import UpdateLayers
 
     reading = reading_options.reading()
     shared.require_one_stdin(inputs, gradients, reading.mask)
-    operation = Update(
+    operation = UpdateLayers(
         Method(alpha, rescale=True), reading, lr=lr, max_change=max_change, has_bias=not no_bias
     )
     destination = Destination(output, out_dir=out_dir, format=format, force=force)

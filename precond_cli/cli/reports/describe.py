@@ -16,7 +16,7 @@ def shape(lengths: Sequence[int]) -> str:
     return "×".join(map(str, lengths))
 
 
-def reading(batching: Batching) -> str:
+def read_as(batching: Batching) -> str:
     """How an array was cut into matrices."""
     settings = batching.reading
     size = f"{counted(batching.batch, 'row')} × {counted(batching.cols, 'column')}"
@@ -46,12 +46,7 @@ def size(batching: Batching) -> str:
 
 def method(settings: Method) -> str:
     shift = f"α = {number(settings.alpha, 7)}" if settings.alpha else f"λ = {settings.lam:.7g}"
-    words = [shift]
-    if settings.per_row_lambda:
-        words.append("per row")
-    if settings.rescale:
-        words.append("rescaled")
-    return ", ".join(words)
+    return ", ".join([shift, *settings.words])
 
 
 def span(least: float, greatest: float) -> str:
@@ -81,5 +76,6 @@ def finite(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def spread(values: Sequence[float]) -> dict[str, float | None]:
-    return dict(zip(("min", "median", "max"), map(finite, values), strict=True))
+def spread_for_json(spread: Sequence[float]) -> dict[str, float | None]:
+    least, median, greatest = spread
+    return {"min": finite(least), "median": finite(median), "max": finite(greatest)}

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from precond_cli.cli.reports import describe
-from precond_cli.cli.reports.hessian import ratio, show_point, signs, spectrum, tally
+from precond_cli.cli.reports.hessian import eigenvalues_text, ratio, show_point, signs, tally
 from precond_cli.cli.reports.report import Report, counted
 from precond_cli.cli.reports.reporter import Reporter
 from precond_cli.jobs.hessian import label_of
@@ -62,7 +62,7 @@ class DumpReporter(Reporter[list[Point]]):
             return
         self._kinds_in_array.update((point.kind, 0) for point in points)
         for index, point in zip(batching.indices(done.first, done.count), points, strict=True):
-            figures = ratio(point), signs(point), f"{point.too_small:,}", spectrum(point, 4)
+            figures = ratio(point), signs(point), f"{point.too_small:,}", eigenvalues_text(point, 4)
             self._lines.append([",".join(map(str, index)), point.kind.value, *figures])
             if point.kind is Kind.UNDECIDED and not self._doubt:
                 self._doubt = f"At [{self._lines[-1][0]}], the first undecided: {point.reason}."

@@ -26,7 +26,7 @@ def vector(values: Sequence[float], digits: int = 4) -> str:
     return f"({listed([number(value, digits) for value in values])})"
 
 
-def spectrum(point: Point, most: int = 6) -> str:
+def eigenvalues_text(point: Point, most: int = 6) -> str:
     return listed([number(value) for value in point.eigenvalues], most) or "-"
 
 
@@ -107,7 +107,7 @@ def _show_table(report: Report, result: "CriticalPoints") -> None:
         f"({listed(result.variables)})": [_place(point, digits) for point in shown],
         "exactly": [_exactly(point, digits) for point in shown],
         "loss": [number(point.value or 0) for point in shown],
-        "eigenvalues": [spectrum(point) for point in shown],
+        "eigenvalues": [eigenvalues_text(point) for point in shown],
         "ratio": [ratio(point) for point in shown],
         "escape": [vector(point.escape, 3) if point.escape else "" for point in shown],
     }
@@ -204,7 +204,7 @@ def show_point(report: Report, point: Point, curvature: Sequence[tuple[str, str]
         lines = ["[" + "  ".join(cell.rjust(width) for cell in row) + "]" for row in cells]
         fields += [("" if i else "Hessian", line) for i, line in enumerate(lines)]
     if point.eigenvalues:
-        fields.append(("eigenvalues", spectrum(point, 10)))
+        fields.append(("eigenvalues", eigenvalues_text(point, 10)))
         doubt = f"; {point.too_small:,} too small to decide anything" if point.too_small else ""
         fields.append(("minimum ratio", f"{ratio(point)} (+ / 0 / -: {signs(point)}){doubt}"))
     fields += curvature

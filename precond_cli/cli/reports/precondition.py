@@ -12,7 +12,7 @@ from precond_cli.cli.reports.precondition_json import records_of
 from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
 from precond_cli.cli.reports.totals import Totals
-from precond_cli.fisher.diagnostics import ROWS_NAMED
+from precond_cli.fisher.diagnostics import MEDIAN, ROWS_NAMED
 from precond_cli.fisher.method import Method
 from precond_cli.jobs.precondition import Precondition, Summary
 from precond_cli.jobs.runner.operation import Done
@@ -145,19 +145,18 @@ def _card(totals: Totals, method: Method) -> Iterator[tuple[str, str]]:
     batching, first = totals.batching, totals.first
     span = totals.ranges.span
     is_one = totals.batching.count == 1
-    yield "read as", describe.reading(batching)
+    yield "read as", describe.read_as(batching)
     if is_one and batching.reading.mask:
         yield "real rows", f"{first.rows[0]:,}"
     devices = " and ".join(totals.devices)
     yield "device", f"{devices}, single precision" if method.precision == "single" else devices
     origin = f"α = {number(method.alpha, 7)}" if method.alpha else "fixed"
-    if method.per_row_lambda:
-        origin += ", per row"
+    origin = ", ".join([origin, *method.words_for_lambda])
     yield "λ", f"{span('lambda')} ({origin})"
     if method.rescale:
         yield "scale", span("scale")
     for name, spreads in (("gamma", first.gamma), ("beta", first.beta)):
-        _, median, _ = spreads[0]
+        median = spreads[0, MEDIAN]
         yield _SYMBOLS[name], f"{span(name)}, median {number(median)}" if is_one else span(name)
     if outliers := totals.largest_betas:
         yield "largest β", ", ".join(f"{each} ({number(each.figure)})" for each in outliers)

@@ -34,14 +34,14 @@ def records_of(done: Done[Summary], operation: Precondition) -> Iterator[Record]
             "lambda": lambdas[i],
             "scale": scales[i],
             "device": done.device,
-            "gamma": describe.spread(gammas[i]),
-            "beta": describe.spread(betas[i]),
+            "gamma": describe.spread_for_json(gammas[i]),
+            "beta": describe.spread_for_json(betas[i]),
             "largest_beta": next(largest_betas),
             "largest_norm": next(longest_rows),
             "warnings": warnings,
         }
         if summary.row_lambda is not None:
-            record["row_lambda"] = describe.spread(summary.row_lambda[i].tolist())
+            record["row_lambda"] = describe.spread_for_json(summary.row_lambda[i].tolist())
         if summary.eigenvalues is not None:
             values = summary.eigenvalues_of(i)
             record["eigenvalues"] = values.tolist()

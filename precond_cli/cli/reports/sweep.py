@@ -59,7 +59,7 @@ class SweepReporter(Reporter[Swept]):
             return
         batching, ranges = last.batching, self.in_array
         if len(self._first_arrays) < TABLES_SHOWN:
-            self._first_arrays.append((f"{batching.label}: {describe.reading(batching)}", ranges))
+            self._first_arrays.append((f"{batching.label}: {describe.read_as(batching)}", ranges))
         cells = [describe.size(batching), *map(number, ranges[self._figure].greatest[self._shown])]
         columns = {}
         if self.out.wants_csv:
@@ -106,7 +106,7 @@ class SweepReporter(Reporter[Swept]):
                     "lambda": lam,
                     "condition": condition,
                     "effective_rank": rank,
-                    "beta": describe.spread(beta),
+                    "beta": describe.spread_for_json(beta),
                     "angle": angle,
                 }
                 for alpha, lam, condition, rank, beta, angle in by_alpha

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from precond_cli.cli.reports.ranges import Ranges
-from precond_cli.fisher.diagnostics import largest
+from precond_cli.fisher.diagnostics import places_of_largest
 from precond_cli.formats.labels import Label
 from precond_cli.jobs.precondition import Precondition, Summary
 from precond_cli.jobs.runner.operation import Done
@@ -62,7 +62,7 @@ class Totals:
     def _add_rows(self, summary: Summary) -> None:
         most = self._operation.outliers
         betas, numbers = summary.top_betas.ravel(), summary.top_numbers.ravel()
-        rows = [_Row(float(betas[i]), int(numbers[i])) for i in largest(betas, most)]
+        rows = [_Row(float(betas[i]), int(numbers[i])) for i in places_of_largest(betas, most)]
         rows = self._largest_betas + [row for row in rows if row.figure > -np.inf]
         self._largest_betas = sorted(rows, key=lambda row: -row.figure)[:most]
 

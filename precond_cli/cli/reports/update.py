@@ -5,29 +5,29 @@ from precond_cli.cli.reports.listing import Line, Listing
 from precond_cli.cli.reports.report import Report, counted, number
 from precond_cli.cli.reports.reporter import Reporter
 from precond_cli.jobs.runner.operation import Done
-from precond_cli.jobs.update import Figures, Update, delta_shape
+from precond_cli.jobs.update import LayerFigures, UpdateLayers, delta_shape
 
 _FIGURES = {"input_lambda": "λ of inputs", "gradient_lambda": "λ of gradients"}
 _FIGURES |= {name: name for name in ("change", "factor", "angle")}
 
 
-class UpdateReporter(Reporter[Figures]):
+class UpdateReporter(Reporter[LayerFigures]):
     activity = "Updating"
     sort_keys = ("angle", "lambda")
 
-    def __init__(self, out: Report, listing: Listing, update: Update) -> None:
+    def __init__(self, out: Report, listing: Listing, update: UpdateLayers) -> None:
         super().__init__(out, listing)
         self._update = update
-        self._latest: Done[Figures] | None = None
+        self._latest: Done[LayerFigures] | None = None
         self.table.headers = ["Δ", *_FIGURES.values()]
 
-    def add_block(self, done: Done[Figures]) -> None:
+    def add_block(self, done: Done[LayerFigures]) -> None:
         if self.out.wants_json:
             self._add_records(done)
         if self.table.wants_lines:
             self.in_array.add(done.figures)
 
-    def end_array(self, last: Done[Figures]) -> None:
+    def end_array(self, last: Done[LayerFigures]) -> None:
         if not self.table.wants_lines:
             return
         self._latest = last
@@ -39,7 +39,7 @@ class UpdateReporter(Reporter[Figures]):
         keys = ranges.greatest | {"lambda": ranges["input_lambda"].greatest}
         self.table.add(Line(X.path, X.name, cells, columns | ranges.columns(*_FIGURES), keys))
 
-    def _add_records(self, done: Done[Figures]) -> None:
+    def _add_records(self, done: Done[LayerFigures]) -> None:
         update = self._update
         X, G = done.batchings
         common = {
@@ -67,7 +67,7 @@ class UpdateReporter(Reporter[Figures]):
             )
             self.table.finish(["", *map(self.overall.span, _FIGURES)])
 
-    def _print_card(self, done: Done[Figures]) -> None:
+    def _print_card(self, done: Done[LayerFigures]) -> None:
         update, span = self._update, self.overall.span
         X, G = done.batchings
         limit = f"--max-change {number(update.max_change)}" if update.max_change else "no limit"
@@ -76,8 +76,8 @@ class UpdateReporter(Reporter[Figures]):
         self.out.line(title, style="bold")
         self.out.fields(
             [
-                ("inputs", f"{X.label}: {describe.reading(X)}"),
-                ("gradients", f"{G.label}: {describe.reading(G)}"),
+                ("inputs", f"{X.label}: {describe.read_as(X)}"),
+                ("gradients", f"{G.label}: {describe.read_as(G)}"),
                 ("device", done.device),
                 ("λ of inputs", f"{span('input_lambda')} ({describe.method(update.method)})"),
                 ("λ of gradients", span("gradient_lambda")),
@@ -88,5 +88,5 @@ class UpdateReporter(Reporter[Figures]):
         )
 
 
-def _size(done: Done[Figures]) -> str:
+def _size(done: Done[LayerFigures]) -> str:
     return describe.shape(delta_shape(*done.batchings))

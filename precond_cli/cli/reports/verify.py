@@ -89,7 +89,7 @@ class VerifyReporter(Reporter[list[Finding]]):
         if tally.matrices > 1:
             self._print_verdict(tally)
             place = f"row {worst.worst_row} of {describe.matrix(batching, worst.ordinal)}"
-            error = f"{number(_greatest_error(worst), 2)}, in {place}"
+            error = f"{number(worst.errors.greatest, 2)}, in {place}"
             self.out.fields([*self._terms.items(), ("worst", error)])
         elif not tally.failed_matrices:
             _print_card(batching, worst, self.out)
@@ -106,13 +106,8 @@ class VerifyReporter(Reporter[list[Finding]]):
             self.out.line(f"PASS  all {matrices}, {rows}", style="bold green")
 
 
-def _greatest_error(finding: Finding) -> float:
-    _, _, greatest = finding.errors
-    return greatest
-
-
 def _severity(finding: Finding) -> float:
-    error = _greatest_error(finding)
+    error = finding.errors.greatest
     return math.inf if math.isnan(error) else error
 
 
@@ -135,7 +130,7 @@ def _line(batching: Batching, worst: Finding, tally: _Tally) -> Line:
 
 def _terms(batching: Batching, finding: Finding) -> Iterator[tuple[str, str]]:
     tolerance, method = finding.tolerance, describe.method(finding.method)
-    yield "read as", describe.reading(batching)
+    yield "read as", describe.read_as(batching)
     yield "against", f"{method}; {tolerance.reference} reference, rtol {number(tolerance.limit)}"
 
 
@@ -169,12 +164,11 @@ def _record(finding: Finding, identity: dict[str, Any], warnings: list[str]) -> 
         explanation = {"cause": why.cause, "message": why.message}
         if why.alpha:
             explanation |= recovered
-    _, median, greatest = finding.errors
     return {
         **identity,
         "passed": not finding.faults,
-        "max_error": describe.finite(greatest),
-        "median_error": describe.finite(median),
+        "max_error": describe.finite(finding.errors.greatest),
+        "median_error": describe.finite(finding.errors.median),
         "worst_row": finding.worst_row,
         "checked_rows": finding.checked_rows,
         "failed_rows": len(finding.failed_rows),

@@ -8,7 +8,6 @@ there leaves the bound loose, and the rows are then solved directly.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from precond_cli.fisher.refine import (
     times_definition,
 )
 from precond_cli.fisher.stack import Indices, Panel, Stack
-from precond_cli.fisher.verify.comparison import DD, QQ, RR, Comparison, Tolerance
+from precond_cli.fisher.verify.comparison import Comparison, RowSums, Tolerance
 from precond_cli.fisher.verify.direct import direct_rows, is_unchanged
 
 CERTAIN = 1e-6  # No reference row may have a looser bound.
@@ -44,37 +43,39 @@ class _Certifier:
         self.solution = solution
         self.P = P
         self.rtol = tolerance.limit
-        R, method = solution.S.R, solution.method
-        xp = R.backend.xp
-        self.R, self.method = R, method
-        self.xp = xp
+        self.R = R = solution.S.R
+        self.method = method = solution.method
+        self.xp = xp = R.backend.xp
         self.comparison = Comparison(R, tolerance)
         self.K = None if R.is_wide else R.sum(lambda panel: panel.X.mT @ panel.X)
         if self.K is None or method.per_row_lambda:
             self.squares = xp.zeros(R.shape[:2])
             for rows, _, X in R:
                 self.squares[:, rows] += dots(X, X)[..., 0]
-        self.trace = (self.squares if self.K is None else diagonal(self.K)).sum(1, keepdims=True)
+        terms_of_trace = self.squares if self.K is None else diagonal(self.K)
+        self.trace = terms_of_trace.sum(axis=1, keepdims=True)
         self.mu = xp.broadcast_to(self._shift(), R.shape[:2])
         self.unit = solution.scale * (R.N - 1)  # The reference is q = unit · u.
         traces = R.backend.to_host(self.trace)[:, 0]
         suspects = np.flatnonzero((R.real_rows < 2) | (traces < NEGLIGIBLE_TRACE))
-        self.unchanged = suspects[
-            [is_unchanged(R.real_rows[i], traces[i], method) for i in suspects]
-        ]
+        confirmed = [is_unchanged(R.real_rows[i], traces[i], method) for i in suspects]
+        self.unchanged = suspects[confirmed]
 
     def _shift(self) -> Array:
+        """μ, worked out afresh: `core.shift` is part of what is being checked."""
         xp = self.xp
         method = self.method
         N = self.R.N
         D = self.R.shape[2]
         if method.alpha is None:
+            assert method.lam is not None
             return xp.asarray((N - 1) * method.lam)
         if not method.per_row_lambda:
             return (N - 1) * method.alpha * xp.maximum(self.trace, TRACE_FLOOR) / (N * D)
-        others = xp.zeros_like(self.squares)  # The rows before each, plus the rows after it.
-        others[:, 1:] = self.squares[:, :-1].cumsum(axis=1)
-        others[:, :-1] += self.squares[:, :0:-1].cumsum(axis=1)[:, ::-1]
+        others = xp.zeros_like(self.squares)
+        others[:, 1:] = self.squares[:, :-1].cumsum(axis=1)  # The rows before each,
+        from_the_end = self.squares[:, :0:-1].cumsum(axis=1)
+        others[:, :-1] += from_the_end[:, ::-1]  # and the rows after it.
         return method.alpha * xp.maximum(others, TRACE_FLOOR) / D
 
     def run(self) -> Comparison:
@@ -88,7 +89,7 @@ class _Certifier:
         return self.comparison
 
     def _reference(self, panel: Panel) -> Array:
-        Q = self.solution.panel_of_P(panel, np.float64)[0]
+        Q, _ = self.solution.panel_of_P(panel, np.float64)
         if len(self.unchanged):
             Q[self.unchanged] = panel.X[self.unchanged]
         return Q
@@ -100,6 +101,7 @@ class _Certifier:
         """A panel of a tall R, where A_n q = μ q + K q − r (r·q)."""
         rows, X = panel.rows, panel.X
         Q, P = self._reference(panel), self._given(panel)
+        assert self.K is not None
         residual = Q @ self.K
         residual += self.mu[:, rows, None] * Q
         residual -= X * (dots(X, Q) + self.unit[..., None])
@@ -136,40 +138,51 @@ class _Certifier:
 
     def _record(self, rows: slice, sums: Array, residual: Array, take: Take) -> None:
         """Record a run of rows, after replacing the references that are not certain enough."""
-        xp, size = self.xp, sums[QQ] ** 0.5
-
-        def is_loose(floor: Array) -> Array:
-            bound = (residual / size + ROUNDING * self.trace) / floor
-            could_flip = abs(sums[DD] ** 0.5 / size - self.rtol) < bound
-            is_uncertain = ~(bound <= CERTAIN) | could_flip | (sums[QQ] < SMALL_SQUARE)
-            is_nonzero = (sums[RR] > 0) | (size != 0)
-            return is_uncertain & is_nonzero
-
-        floor = self.mu[:, rows]
-        loose = is_loose(floor)
-        if not self.R.is_wide and loose.any():
-            # Taking r_n r_nᵀ from K lowers no eigenvalue by more than ‖r_n‖².
-            floor = floor + xp.maximum(self._least_eigenvalue - sums[RR], 0)
-            loose = is_loose(floor)
-        loose = self.R.backend.to_host(loose)
-        loose[self.unchanged] = self.R.backend.to_host(sums[QQ] < SMALL_SQUARE)[self.unchanged]
+        loose, floor = self._loose_rows(rows, RowSums._make(sums), residual)
         for i in np.flatnonzero(loose.any(axis=1)).tolist():
             chosen = np.flatnonzero(loose[i])
             rounding_of_K = ROUNDING * self.trace[i] / floor[i, chosen].min()
             through_K = self.K is not None and bool(rounding_of_K <= CERTAIN / 4)
-            if not (through_K or i in self.unchanged):
+            if not through_K and i not in self.unchanged:
                 chosen = self._settle_cheaply(i, rows, chosen, sums, take)
             runs = [chosen] if through_K else self.R.runs(chosen)
             for run in runs:
                 r, p = take(i, rows.start + run)
-                q = r
-                if i not in self.unchanged:
+                if i in self.unchanged:
+                    q = r
+                else:
                     q = self._certain_rows(i, rows.start + run, r, floor[i, run], through_K)
                     q *= self.unit[i]
                 sums[:, i, run] = self.comparison.whole_row_sums(r, p, q)
         unit = self.unit.copy()
         unit[self.unchanged] = np.inf  # γ = 0 and β = 1.
         self.comparison.record(rows, sums, unit)
+
+    def _loose_rows(self, rows: slice, sums: RowSums, residual: Array) -> tuple[Array, Array]:
+        """Whose references are not certain enough, on the host, and the floor that was used.
+
+        The *floor* of a row is a lower bound on the eigenvalues of its A_n.
+        """
+        to_host = self.R.backend.to_host
+        size = sums.qq**0.5
+
+        def is_loose(floor: Array) -> Array:
+            bound = (residual / size + ROUNDING * self.trace) / floor
+            could_flip = abs(sums.dd**0.5 / size - self.rtol) < bound  # Between pass and fail.
+            is_uncertain = ~(bound <= CERTAIN) | could_flip | (sums.qq < SMALL_SQUARE)
+            is_nonzero = (sums.rr > 0) | (size != 0)
+            return is_uncertain & is_nonzero
+
+        floor = self.mu[:, rows]
+        loose = is_loose(floor)
+        if not self.R.is_wide and loose.any():
+            # Taking r_n r_nᵀ from K lowers no eigenvalue by more than ‖r_n‖².
+            floor = floor + self.xp.maximum(self._least_eigenvalue - sums.rr, 0)
+            loose = is_loose(floor)
+        loose = to_host(loose)
+        # Where P is R the reference is exact, and only rows too small to square are measured again.
+        loose[self.unchanged] = to_host(sums.qq < SMALL_SQUARE)[self.unchanged]
+        return loose, floor
 
     def _settle_cheaply(
         self, i: int, rows: slice, chosen: Indices, sums: Array, take: Take
@@ -178,11 +191,14 @@ class _Certifier:
         run, R = rows.start + chosen, self.R.matrix(i)
         u, _, left = cheaply_refined(self.solution.S, i, R, run, self.mu[i, run][:, None], CERTAIN)
         if len(left) < len(chosen):
-            sums[:, i, chosen] = self.comparison.row_sums(*take(i, run), self.unit[i] * u)
+            r, p = take(i, run)
+            sums[:, i, chosen] = self.comparison.row_sums(r, p, self.unit[i] * u)
         return chosen[left]
 
     @cached_property
     def _least_eigenvalue(self) -> Array:
+        """Of K, less a margin for rounding."""
+        assert self.K is not None
         return self.R.backend.eigenvalues(self.K)[:, :1] - 64 * ROUNDING * self.trace
 
     def _certain_rows(
@@ -190,10 +206,10 @@ class _Certifier:
     ) -> Array:
         """u_n, refined and certified, or else solved directly."""
         R, mu = self.R.matrix(i), self.mu[i, rows][:, None]
-        K: Any = self.K
 
         def times_through_K(V: Array) -> Array:
-            return mu * V + V @ K[i] - r * dots(r, V)
+            assert self.K is not None
+            return mu * V + V @ self.K[i] - r * dots(r, V)
 
         times_A = times_through_K if through_K else partial(times_definition, R, rows, mu)
         solver = approximate_solver(self.solution.S, i, R, rows, r)
@@ -202,9 +218,10 @@ class _Certifier:
         residual = r - times_A(u)
         d = solver(residual)
         bound = norms(d) + norms(residual - times_A(d)) / floor
-        # Through K, the caller has bounded the rounding. A row too small to square has no bound.
-        bound = (bound if through_K else bound + rounding_noise(R, rows, solver, r, u)) / norms(u)
-        bound[dots(u, u)[:, 0] < SMALL_SQUARE] = np.nan
+        if not through_K:  # Through K, the caller has bounded the rounding.
+            bound = bound + rounding_noise(R, rows, solver, r, u)
+        bound = bound / norms(u)
+        bound[dots(u, u)[:, 0] < SMALL_SQUARE] = np.nan  # A row too small to square has no bound.
         left = np.flatnonzero(~R.backend.to_host(bound <= CERTAIN))
         if len(left):
             plain = replace(self.method, rescale=False)

@@ -1,11 +1,11 @@
 """The definition, literally: one D×D solve per row. It shares no arithmetic with the fast path."""
 
-from precond_cli.backends.base import Array
+from precond_cli.backends.array_module import Array, ArrayModule
 from precond_cli.errors import NumericalError, ResourceError, parameter
 from precond_cli.fisher.method import TRACE_FLOOR, Method
 from precond_cli.fisher.stack import Indices, Stack
 
-RUN = 64
+RUN = 64  # Rows.
 
 
 def is_unchanged(N: int, trace: float, method: Method) -> bool:
@@ -26,7 +26,8 @@ def direct_rows(R: Stack, rows: Indices, method: Method, accuracy: float) -> Arr
             f"a direct solve with {D:,} columns needs {needed / 2**20:,.0f}M of memory",
             hint=f"raise {parameter('max_memory')}",
         )
-    P, most = xp.empty((len(rows), D)), accuracy / 2.0**-53
+    P = xp.empty((len(rows), D))
+    worst_condition = accuracy / 2.0**-53  # That still gives this accuracy.
     for start in range(0, len(rows), RUN):
         # The rows outside a run are summed once for all of it. Nothing is ever subtracted.
         run = rows[start : start + RUN]
@@ -35,11 +36,14 @@ def direct_rows(R: Stack, rows: Indices, method: Method, accuracy: float) -> Arr
             others = xp.concatenate([inside[:k], inside[k + 1 :]])
             A = outside + others.T @ others
             trace = float(A.trace())
-            lam = _lambda(method, trace, float(r @ r), N, D)
+            lam = _lambda(method, trace_of_others=trace, own=float(r @ r), N=N, D=D)
             A /= N - 1
             A += lam * xp.eye(D)
-            is_mild = trace / (N - 1) <= most * lam
-            p = xp.linalg.solve(A, r) if is_mild else _solve_if_accurate(xp, A, r, most)
+            p: Array | None
+            if trace / (N - 1) <= worst_condition * lam:  # The trace bounds every eigenvalue.
+                p = xp.linalg.solve(A, r)
+            else:
+                p = _solve_if_accurate(xp, A, r, worst_condition)
             if p is None:
                 raise NumericalError(
                     f"no trustworthy reference for {R.locate(0, int(run[k]), None)}: "
@@ -73,13 +77,16 @@ def _lambda(method: Method, trace_of_others: float, own: float, N: int, D: int) 
     return method.alpha * max(trace_of_others + own, TRACE_FLOOR) / (N * D)
 
 
-def _solve_if_accurate(xp: Array, A: Array, r: Array, most: float) -> Array | None:
-    """At a unit diagonal, and only if that magnifies roundings by no more than `most`."""
+def _solve_if_accurate(xp: ArrayModule, A: Array, r: Array, worst_condition: float) -> Array | None:
+    """Solve with A scaled to a unit diagonal. None if roundings may grow past `worst_condition`."""
     sizes = A.diagonal() ** 0.5
     A = A / sizes / sizes[:, None]
     least, greatest = xp.linalg.eigvalsh(A)[[0, -1]]
-    if not greatest < most * least:
+    if not greatest < worst_condition * least:
         return None
     z = xp.linalg.solve(A, r / sizes)
     p = z / sizes
-    return p if greatest * abs(z).max() <= most * least * sizes.min() * abs(p).max() else None
+    # Undoing the scaling can magnify the error of z further.
+    if greatest * abs(z).max() <= worst_condition * least * sizes.min() * abs(p).max():
+        return p
+    return None

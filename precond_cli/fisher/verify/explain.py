@@ -6,12 +6,14 @@ A sample of rows rules out most causes cheaply, so only a few are tried on the w
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precond_cli.backends.base import Array, Backend
+from precond_cli.backends.base import Array, Backend, divided_up
 from precond_cli.errors import NumericalError
 from precond_cli.fisher.inverse import Weights
 from precond_cli.fisher.method import TRACE_FLOOR, Method
@@ -40,6 +42,14 @@ class Explanation:
     rescaled: bool | None = None
 
 
+class _Spelling(NamedTuple):
+    """A way in which a user may have given a fitted value."""
+
+    method: Method
+    digits: int
+    distance: float  # Relative, from the fitted value.
+
+
 def bytes_to_explain(N: int, D: int) -> int:
     return 96 * N * D + 64 * min(N, D) ** 2
 
@@ -54,9 +64,11 @@ def explain(
     spare_bytes: int = 1 << 62,
 ) -> Explanation | None:
     """For one matrix, whose rows are padding unless they are `real`."""
-    R, P = backend.to_device(R), backend.convert(backend.to_device(P)[None], np.float64)[0]
-    is_padding_wrong = real is not None and bool(P[np.flatnonzero(~real)].any())
+    R = backend.to_device(R)
+    [P] = backend.convert(backend.to_device(P)[None], np.float64)
+    is_padding_wrong = False
     if real is not None:
+        is_padding_wrong = bool(P[np.flatnonzero(~real)].any())
         R, P = R[np.flatnonzero(real)], P[np.flatnonzero(real)]
     if not backend.xp.isfinite(P).all():
         return Explanation("not-finite", "P holds a NaN or an infinity.")
@@ -65,17 +77,18 @@ def explain(
     if not P.any():
         return Explanation("zero", "P is all zeros.")
     stack = Stack.of(backend, R[None], spare_bytes=spare_bytes)
-    plain = Method(method.alpha, method.lam, method.rescale, method.per_row_lambda)
     with suppress(NumericalError):
-        diagnosis = _Diagnosis(stack, P, plain, tolerance)
-        if not diagnosis.matches(diagnosis.expected):
-            return None if is_padding_wrong else next(diagnosis.explanations(), None)
+        finder = _CauseFinder(stack, P, method.definition, tolerance)
+        if not finder.matches(finder.expected):
+            return None if is_padding_wrong else next(finder.explanations(), None)
         if is_padding_wrong:
             return Explanation("padding", "The real rows are right, but P is not 0 in masked rows.")
     return None
 
 
-class _Diagnosis:
+class _CauseFinder:
+    """It tries causes on one matrix. `unscaled` is always the right P before any rescaling."""
+
     def __init__(self, R: Stack, P: Array, given: Method, tolerance: Tolerance) -> None:
         self.R = R
         self.X = R.whole.X[0]
@@ -105,14 +118,13 @@ class _Diagnosis:
         if self.trace < 1e-200:  # Too small for the fits.
             return
         sample = Sample(self.R, self.P, self.weights.rr[0])
-        fit = cache(lambda variant: sample.fit(variant, self.alpha))
+        fit = cache(partial(sample.fit, given_alpha=self.alpha))
         if not given.per_row_lambda:
             yield from self._miscounts(sample)
         # Other settings can be off by no more than rounding is, but a fit removes their error.
         at_given = np.median(sample.errors(self.alpha, Variant()))
-        if np.median(fit(Variant()).errors) >= at_given / 5 and self._is_rounding(
-            given, self.expected
-        ):
+        is_fit_no_better = np.median(fit(Variant()).errors) >= at_given / 5
+        if is_fit_no_better and self._is_rounding(given, self.expected):
             yield Explanation("rounding", self._rounding_message(given, sample))
         for variant in (Variant(), Variant(per_row_lambda=True), Variant(with_beta=False)):
             with suppress(NumericalError):
@@ -128,22 +140,26 @@ class _Diagnosis:
 
     def matches(self, expected: Array, tolerance: Tolerance | None = None) -> bool:
         tolerance = tolerance or self.tolerance
-        few = slice(None, None, -(-len(expected) // 8))  # These nearly always settle it.
-        errors = (self._errors(self.P[at], expected[at], tolerance) for at in (few, slice(None)))
-        return all(found.max() <= tolerance.limit for found in errors)
+        few = _evenly_spaced(len(expected), most=8)  # These nearly always settle it.
+        for rows in (few, slice(None)):
+            errors = self._errors(self.P[rows], expected[rows], tolerance)
+            if not errors.max() <= tolerance.limit:
+                return False
+        return True
 
     def _errors(self, P: Array, expected: Array, tolerance: Tolerance) -> Array:
-        largest = abs(expected).max(axis=1, keepdims=True).clip(1e-300, None)
-        off = norms(tolerance.beyond_steps(P - expected) / largest)
-        return off / norms(expected / largest).clip(1e-300, None)
+        peak = abs(expected).max(axis=1, keepdims=True).clip(1e-300, None)
+        off = norms(tolerance.beyond_steps(P - expected) / peak)
+        return off / norms(expected / peak).clip(1e-300, None)
 
     def _could_match(self, sampled_errors: Array) -> bool:
         """A sample is measured at its best scale, and without allowing for steps."""
-        limit = (self.narrow.tolerance if self.narrow else self.tolerance).limit
-        return bool(np.median(sampled_errors) <= 2 * limit + 1e-6)
+        tolerance = self.narrow.tolerance if self.narrow else self.tolerance
+        return bool(np.median(sampled_errors) <= 2 * tolerance.limit + 1e-6)
 
     def _solve(self, R: Stack, method: Method) -> tuple[Array, Weights]:
-        (P,), weights = prepare(R, replace(method, rescale=False)).panel_of_P(R.whole, np.float64)
+        solution = prepare(R, replace(method, rescale=False))
+        [P], weights = solution.panel_of_P(R.whole, np.float64)
         return P, weights
 
     def _scaled(self, P: Array, rescale: bool) -> Array:
@@ -167,22 +183,22 @@ class _Diagnosis:
         for each in (replace(method, rescale=False), replace(method, rescale=True)):
             P = self._scaled(unscaled, each.rescale)
             if self.matches(P):
-                message = f"P was made with other settings. It passes with: {_flags(each)}"
+                message = f"P was made with other settings. It passes with: {each.flags}"
                 yield self._with_settings("settings", message, each)
             if self.narrow and self.matches(P, self.narrow.tolerance):
-                message = f"P was made with {_flags(each)}. {self._narrow_message()}"
+                message = f"P was made with {each.flags}. {self._narrow_message()}"
                 yield self._with_settings("settings", message, each)
 
     def _multiple(self, method: Method, unscaled: Array) -> Iterator[Explanation]:
         method = replace(method, rescale=self.given.rescale)
         P = self._scaled(unscaled, method.rescale)
-        few = slice(None, None, -(-len(P) // 256))
+        few = _evenly_spaced(len(P), most=256)
         unit = directions(P[few])
         ratios = self.R.backend.to_host(dots(self.P[few], unit) / dots(P[few], unit))
         ratios = ratios[np.isfinite(ratios)]
         scale = float(np.median(ratios)) if len(ratios) else 0
         if scale and self.matches(scale * P):
-            message = f"P is {scale:.6g} times the result of {_flags(method)}."
+            message = f"P is {scale:.6g} times the result of {method.flags}."
             yield self._with_settings("scale", message, method)
 
     def _without_beta(
@@ -192,7 +208,7 @@ class _Diagnosis:
         for each in (replace(method, rescale=False), replace(method, rescale=True)):
             if self.matches(self._scaled(Q, each.rescale)):
                 message = (
-                    f"P is Q = R (λI + RᵀR/(N−1))⁻¹ for {_flags(each)}: "
+                    f"P is Q = R (λI + RᵀR/(N−1))⁻¹ for {each.flags}: "
                     "its rows lack the leave-one-out factor β."
                 )
                 yield self._with_settings("missing-beta", message, each)
@@ -200,7 +216,7 @@ class _Diagnosis:
     def _miscounts(self, sample: Sample) -> Iterator[Explanation]:
         for variant, place in _MISCOUNTS.items():
             if self._could_match(sample.errors(self.alpha, variant)) and self._miscounted(variant):
-                message = f"P is the result of {_flags(self.given)}, but with N for N−1 {place}."
+                message = f"P is the result of {self.given.flags}, but with N for N−1 {place}."
                 yield self._with_settings("n-for-n-1", message, self.given)
 
     def _miscounted(self, variant: Variant) -> bool:
@@ -216,8 +232,8 @@ class _Diagnosis:
     ) -> Iterator[Explanation]:
         multiples = []  # A spelling that is slightly off can pass for a multiple, so these go last.
         for method in self._spellings(alpha, variant.per_row_lambda):
-            spelt = self._lambda_of(method) / self.lam_per_alpha
-            if not self._could_match(sample.errors(spelt, variant)):
+            spelt_alpha = self._lambda_of(method) / self.lam_per_alpha
+            if not self._could_match(sample.errors(spelt_alpha, variant)):
                 continue
             unscaled, weights = self._solve(self.R, method)
             if variant.with_beta:
@@ -238,22 +254,26 @@ class _Diagnosis:
         if is_as_given and not self.given.per_row_lambda:
             return
         if self._is_rounding(method, self._scaled(unscaled, method.rescale)):
-            message = f"P was made with {_flags(method)}, and fails with those too. "
+            message = f"P was made with {method.flags}, and fails with those too. "
             yield self._with_settings(
                 "settings", message + self._rounding_message(method, sample), method
             )
 
     def _spellings(self, alpha: float, per_row: bool) -> list[Method]:
         """The fitted value as --alpha and as --lambda, the roundest and nearest first."""
-        ranked = []
+        fitted = {"alpha": alpha}
+        if not per_row:
+            fitted["lam"] = alpha * self.lam_per_alpha
+        spellings = []
         for digits in (2, 4, 7):
-            for name, value in (("alpha", alpha), ("lam", alpha * self.lam_per_alpha)):
+            for name, value in fitted.items():
                 rounded = float(f"{value:.{digits}g}")
-                if (name == "alpha" or not per_row) and 0 < rounded < np.inf:
-                    spelt = Method(rounded) if name == "alpha" else Method(lam=rounded)
-                    distance = abs(rounded / value - 1)
-                    ranked.append((digits, distance, replace(spelt, per_row_lambda=per_row)))
-        return list(dict.fromkeys(spelt for *_, spelt in sorted(ranked, key=lambda r: r[:2])))
+                if 0 < rounded < np.inf:
+                    method = Method(alpha=rounded) if name == "alpha" else Method(lam=rounded)
+                    method = replace(method, per_row_lambda=per_row)
+                    spellings.append(_Spelling(method, digits, distance=abs(rounded / value - 1)))
+        spellings.sort(key=attrgetter("digits", "distance"))
+        return list(dict.fromkeys(spelling.method for spelling in spellings))
 
     def _is_rounding(self, method: Method, expected: Array) -> bool:
         """Does the textbook formula in float32 err as much as P does, and on the same rows?"""
@@ -266,9 +286,8 @@ class _Diagnosis:
         ]
         ours = xp.nan_to_num(xp.stack(trials), nan=1)  # A breakdown is an error of any size.
         worst = ours.max(axis=0)
-        ceiling = (LIKE_FLOAT32 * xp.maximum(worst, xp.median(worst))).clip(
-            self.tolerance.limit, None
-        )
+        ceiling = LIKE_FLOAT32 * xp.maximum(worst, xp.median(worst))
+        ceiling = ceiling.clip(self.tolerance.limit, None)
         typical, theirs = xp.median(ours, axis=1), xp.median(errors)
         is_alike = typical.min() / LIKE_FLOAT32 <= theirs <= LIKE_FLOAT32_TYPICALLY * typical.max()
         return bool((errors <= ceiling).all() and is_alike)
@@ -289,13 +308,8 @@ class _Diagnosis:
     def _with_settings(self, cause: str, message: str, method: Method) -> Explanation:
         lam = self._lambda_of(method)
         alpha = method.alpha or lam / self.lam_per_alpha
-        return Explanation(cause, message, alpha, lam, method.rescale)
+        return Explanation(cause, message, alpha=alpha, lam=lam, rescaled=method.rescale)
 
 
-def _flags(method: Method) -> str:
-    flags = [f"--alpha {method.alpha:.7g}" if method.alpha else f"--lambda {method.lam:.7g}"]
-    if method.rescale:
-        flags.append("--rescale")
-    if method.per_row_lambda:
-        flags.append("--per-row-lambda")
-    return " ".join(flags)
+def _evenly_spaced(rows: int, *, most: int) -> slice:
+    return slice(None, None, divided_up(rows, most))

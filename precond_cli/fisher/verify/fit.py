@@ -38,24 +38,26 @@ class FittedAlpha(NamedTuple):
 class Sample:
     """Some rows of R and P, on the host, in the eigenbasis of RᵀR. It only rules causes out."""
 
-    _V: Array  # These rows of a wide R's eigenvectors, or None.
+    _V: Array | None  # These rows of a wide R's eigenvectors, or None.
 
     def __init__(self, R: Stack, P: Array, squares: Array) -> None:
         to_host = R.backend.to_host
         X = R.whole.X[0]
         K = R.gram()
-        (e,), (V,) = eigenpairs_of(R, K, trace(K))
+        [e], [V] = eigenpairs_of(R, K, trace(K))
         squares = to_host(squares)
         real = np.flatnonzero(squares > 1e-250)
-        self.rows = real[np.linspace(0, len(real) - 1, min(ROWS_SAMPLED, len(real))).astype(int)]
+        evenly_spaced = np.linspace(0, len(real) - 1, min(ROWS_SAMPLED, len(real)))
+        self.rows = real[evenly_spaced.astype(int)]
         self._N, self._D = X.shape
         self._e = to_host(e)
-        self._trace, self._squares = squares.sum(), squares[self.rows, None]
+        self._trace = squares.sum()
+        self._squares = squares[self.rows, None]
         if R.is_wide:  # The basis is VᵀR/√e, as far as it stands out from rounding.
             lengths = np.where(self._e > 1e-13 * self._e[-1], np.sqrt(self._e), 0)
             self._V = to_host(V[self.rows])
             self._r = self._V * lengths
-            self._p = to_host(P[self.rows] @ X.T @ V) / np.where(lengths, lengths, np.inf)
+            self._p = to_host(P[self.rows] @ X.T @ V) / _as_divisor(lengths)
         else:
             self._V = None
             self._r = to_host(X[self.rows] @ V)
@@ -81,8 +83,10 @@ class Sample:
 
     def errors(self, alpha: float, variant: Variant) -> Array:
         """Of P against the prediction, at the best scale."""
-        here, p = self._weighted(self.predict(alpha, variant))
-        return np.linalg.norm(p / _share(p, here) - here, axis=1)
+        prediction = self.predict(alpha, variant)
+        sizes = _row_sizes(prediction)
+        here, p = prediction / sizes, self._p / sizes
+        return np.linalg.norm(p / _nearest_multiple(p, here) - here, axis=1)
 
     def fit(self, variant: Variant, given_alpha: float) -> FittedAlpha:
         """Gauss–Newton in log α, on the rows' relative errors, which rounding hardly biases."""
@@ -90,21 +94,30 @@ class Sample:
         misfits = [np.nan_to_num(self.errors(a, variant).mean(), nan=np.inf) for a in trials]
         alpha = float(trials[int(np.argmin(misfits))])
         for _ in range(_STEPS):
-            here, near = (self.predict(a, variant) for a in (alpha, alpha * (1 + _NUDGE)))
-            here, p, slope = self._weighted(here, (near - here) / np.log1p(_NUDGE))
-            slope -= here * _share(slope, here)  # That part would only change the scale.
-            change = _share(p, slope) / _share(p, here)
-            if not abs(change) > 1e-8:
+            prediction = self.predict(alpha, variant)
+            nudged = self.predict(alpha * (1 + _NUDGE), variant)
+            sizes = _row_sizes(prediction)
+            here, p = prediction / sizes, self._p / sizes
+            slope = (nudged - prediction) / np.log1p(_NUDGE) / sizes
+            slope -= here * _nearest_multiple(slope, here)  # That part would only change the scale.
+            change = _nearest_multiple(p, slope) / _nearest_multiple(p, here)
+            if not abs(change) > 1e-8:  # A NaN ends it too.
                 break
             alpha *= float(np.exp(np.clip(change, -1, 1)))
         return FittedAlpha(alpha, self.errors(alpha, variant))
 
-    def _weighted(self, prediction: Array, *others: Array) -> list[Array]:
-        sizes = np.linalg.norm(prediction, axis=1, keepdims=True)
-        return [rows / np.where(sizes, sizes, np.inf) for rows in (prediction, self._p, *others)]
+
+def _row_sizes(prediction: Array) -> Array:
+    """Divided by these, every row counts alike."""
+    return _as_divisor(np.linalg.norm(prediction, axis=1, keepdims=True))
 
 
-def _share(A: Array, B: Array) -> Array:
+def _as_divisor(sizes: Array) -> Array:
+    """With infinity for zero, so that the quotient there is 0."""
+    return np.where(sizes == 0, np.inf, sizes)
+
+
+def _nearest_multiple(A: Array, B: Array) -> Array:
     """The multiple of B that is nearest to A."""
     return (A * B).sum() / (B * B).sum()
 

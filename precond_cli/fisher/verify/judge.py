@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from precond_cli.backends.base import Array
 from precond_cli.fisher.diagnostics import Notices, warnings_about
 from precond_cli.fisher.method import Method
 from precond_cli.fisher.panels import Solution, prepare
@@ -21,21 +21,19 @@ ROWS_AT_ONCE = 1 << 16  # A streamed R can have 10⁷.
 class RowChecks:
     """Host arrays of shape (B, N). `faults` marks the checked rows that fail each test."""
 
-    errors: NDArray[Any]
+    errors: Array
     checked: NDArray[np.bool_]
     faults: dict[str, NDArray[np.bool_]]
     warnings: Notices
 
     @property
     def failed(self) -> NDArray[np.bool_]:
-        failed: NDArray[np.bool_] = np.logical_or.reduce(list(self.faults.values()))
-        return failed
+        return np.logical_or.reduce(list(self.faults.values()))
 
     @property
     def worst_rows(self) -> NDArray[np.intp]:
         """For each matrix. A NaN is the worst of all."""
-        worst: NDArray[np.intp] = np.where(self.checked, self.errors, -1).argmax(axis=1)
-        return worst
+        return np.where(self.checked, self.errors, -1).argmax(axis=1)
 
 
 def judge(
@@ -45,15 +43,16 @@ def judge(
     tolerance: Tolerance,
     *,
     checked: NDArray[np.bool_] | None = None,
-    stored: dict[str, Callable[[], NDArray[Any]]] | None = None,
+    stored: dict[str, Callable[[], Array]] | None = None,
     own_dtype: DTypeLike = np.float32,
 ) -> RowChecks:
     """Check P, or without one the P of `own_dtype` that we compute, and any stored γ and β.
 
     Those are read one at a time, since a streamed R can have millions of rows.
     """
-    method = replace(method, precision="double", eigs=False)
-    checked = np.ones(R.shape[:2], bool) if checked is None else checked
+    method = method.definition
+    if checked is None:
+        checked = np.ones(R.shape[:2], bool)
     if tolerance.reference == "direct":
         P = P or _own_result(prepare(R, method), own_dtype)
         comparison = compare_directly(R, P, method, tolerance, checked)
@@ -64,16 +63,18 @@ def judge(
     errors, rtol = comparison.errors(), tolerance.limit
     faults = {"error": ~(errors <= rtol), "sign": comparison.backwards}
     if comparison.allowed_for_steps or rtol >= 0.5:  # Otherwise zeros fail as errors.
-        is_zero = R.backend.to_host(P.sum(lambda panel: abs(panel.X).sum(axis=(1, 2))) == 0)
+        size_of_P = P.sum(lambda panel: abs(panel.X).sum(axis=(1, 2)))
+        is_zero = R.backend.to_host(size_of_P == 0)
         faults["zero"] = is_zero[:, None] & (comparison.row_squares > 0)
     for name, read in (stored or {}).items():
         faults[name] = _wrong_diagnostics(name, read(), comparison.ru, R, rtol)
     faults = {name: rows & checked for name, rows in faults.items()}
-    return RowChecks(errors, checked, faults, warnings_about(R, comparison.row_squares, method))
+    warnings = warnings_about(R, comparison.row_squares, method)
+    return RowChecks(errors=errors, checked=checked, faults=faults, warnings=warnings)
 
 
 def _wrong_diagnostics(
-    name: str, values: NDArray[Any], ru: NDArray[Any], R: Stack, rtol: float
+    name: str, values: Array, ru: Array, R: Stack, rtol: float
 ) -> NDArray[np.bool_]:
     """Where a stored γ or β is off. By Sherman–Morrison, β = 1 + r·u."""
     wrong = np.empty(values.shape, bool)
@@ -92,4 +93,9 @@ def _own_result(solution: Solution, dtype: DTypeLike) -> Stack:
         P, weights = solution.panel_of_P(R.whole, dtype)
         solution.diagnostics(weights, dtype)  # What `precondition` refuses is refused here too.
         return Stack.of(R.backend, P)
-    return replace(R, fetch=lambda rows, cols: solution.panel_of_P(Panel(R, rows, cols), dtype)[0])
+
+    def fetch(rows: slice, cols: slice) -> Array:
+        P, _ = solution.panel_of_P(Panel(R, rows, cols), dtype)
+        return P
+
+    return replace(R, fetch=fetch)

@@ -25,12 +25,13 @@ class NarrowType(NamedTuple):
 
 def narrow_type(backend: Backend, P: Array, tolerance: Tolerance) -> NarrowType | None:
     """A 16-bit type that holds every value of a wider P exactly, and the tolerance for it."""
-    if tolerance.rounding > 2.0**-12:
+    if tolerance.rounding > 2.0**-12:  # P is stored in such a type already.
         return None
     P = backend.to_host(P)
     for part in (P[:1], P):  # One row nearly always settles it.
         single = part.astype(np.float32)
-        is_bfloat16 = (single == part).all() and not (single.view(np.uint32) & 0xFFFF).any()
+        low_bits = single.view(np.uint32) & 0xFFFF  # A bfloat16 is the upper half of a float32.
+        is_bfloat16 = (single == part).all() and not low_bits.any()
         if not (is_bfloat16 or (part.astype(np.float16) == part).all()):
             return None
     if is_bfloat16:
@@ -42,20 +43,23 @@ def float32_results(R: Stack, lam: float) -> Iterator[Array]:
     """The textbook formula in float32, on each side that programs usually invert."""
     _, N, D = R.shape
     randoms = [np.random.default_rng(seed) for seed in range(TRIALS)]
-    yield from (_formula(R, lam, R.is_wide, random) for random in randoms)
+    yield from (_formula(R, lam, random, by_rows=R.is_wide) for random in randoms)
     if not R.is_wide:
         return
-    if max(CHEAP_SIDE, 2 * N) >= D and R.spare_bytes // 2 >= 32 * D * D:
-        yield from (_formula(R, lam, False, random) for random in randoms)
+    is_cheap = max(CHEAP_SIDE, 2 * N) >= D
+    fits_memory = R.spare_bytes // 2 >= 32 * D * D
+    if is_cheap and fits_memory:
+        yield from (_formula(R, lam, random, by_rows=False) for random in randoms)
     else:
         yield from _modelled_on_long_side(R, lam, randoms)
 
 
-def _formula(R: Stack, lam: float, by_rows: bool, random: np.random.Generator) -> Array:
+def _formula(R: Stack, lam: float, random: np.random.Generator, *, by_rows: bool) -> Array:
     xp = R.backend.xp
     _, N, D = R.shape
     # Shuffling changes the order of the sums, and so draws other roundings.
-    rows, cols = xp.asarray(random.permutation(N))[:, None], xp.asarray(random.permutation(D))
+    rows = xp.asarray(random.permutation(N))[:, None]
+    cols = xp.asarray(random.permutation(D))
     X = R.whole.X[0][rows, cols].astype(np.float32)
     K = X @ X.T if by_rows else X.T @ X
     P = xp.full((N, D), np.nan)
@@ -75,7 +79,7 @@ def _modelled_on_long_side(
     """
     X = R.whole.X[0]
     _, N, D = R.shape
-    (Q,), weights = prepare(R, Method(lam=lam)).panel_of_P(R.whole, np.float64)
+    [Q], weights = prepare(R, Method(lam=lam)).panel_of_P(R.whole, np.float64)
     Q /= weights.beta[0, :, None]
     d = (lam + (X * X).sum(axis=0) / (N - 1)) ** 0.5
     noise_size = 2.0**-24 / lam * (norms(Q * d)[:, None] * d + abs(X))

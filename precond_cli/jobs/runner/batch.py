@@ -20,7 +20,7 @@ from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.operation import Emit, Event, Operation, Task, TaskResult
 from precond_cli.jobs.runner.plan import Resources
 from precond_cli.jobs.runner.provenance import Sources, why_stale
-from precond_cli.jobs.runner.run import run_and_report
+from precond_cli.jobs.runner.run import run_task
 
 TINY_FILE = 64 << 10
 SMALL_FILE = 16 << 20
@@ -41,7 +41,9 @@ class Job(NamedTuple):
 
     @property
     def writes_to_stdout(self) -> bool:
-        return any(is_stdout(target.path) for task in self.tasks[:1] for target in task.targets)
+        if not self.tasks:
+            return False
+        return any(is_stdout(target.path) for target in self.tasks[0].targets)
 
 
 class Listener(Protocol):
@@ -54,8 +56,9 @@ class Listener(Protocol):
 
 
 def run_job(job: Job, listener: Listener, part_of: Drafts | None = None) -> None:
-    """The outputs of a lone task that runs here wait for `part_of`, such as the job's plot.
+    """Run the tasks that are still to do, here or on a cluster, and tell the listener of them.
 
+    The outputs of a job's only task, run here, are published with `part_of`, such as its plot.
     Of many tasks, each one's outputs appear as it ends, so that a rerun can skip them.
     """
     addresses = (address for task in job.tasks for address in task.inputs)
@@ -71,7 +74,9 @@ def run_job(job: Job, listener: Listener, part_of: Drafts | None = None) -> None
             return
         engine = Engine(job.resources, emit)
         tasks = _tasks_to_do(job, emit)
-        _run_here(job.operation, tasks, engine, emit, part_of if len(job.tasks) == 1 else None)
+        if len(job.tasks) != 1:
+            part_of = None
+        _share_out_tasks(job.operation, tasks, engine, emit, part_of)
 
 
 def _tasks_to_do(job: Job, emit: Emit) -> list[Task]:
@@ -92,11 +97,11 @@ def _tasks_to_do(job: Job, emit: Emit) -> list[Task]:
         try:
             if task.fault:
                 raise task.fault
-            decision = _unless_done(task, job.operation) if job.skip_existing else task
+            decision = _what_is_left_of(task, job.operation) if job.skip_existing else task
             if isinstance(decision, Task):
                 for target in decision.targets:
-                    at_risk = target.path == "-" or os.path.exists(target.path)
-                    inputs = protected() if at_risk else ()
+                    could_be_input = target.path == "-" or os.path.exists(target.path)
+                    inputs = protected() if could_be_input else ()
                     check_target(target.path, force=task.force, inputs=inputs)
         except PrecondError as error:
             decision = TaskResult(task, error)
@@ -120,7 +125,8 @@ def _require_outputs_with_records(task: Task) -> None:
             )
 
 
-def _unless_done(task: Task, operation: Operation[Any]) -> Task | TaskResult:
+def _what_is_left_of(task: Task, operation: Operation[Any]) -> Task | TaskResult:
+    """The task, with only its missing outputs. If it lacks none, the result that it is skipped."""
     existing = [target for target in task.targets if os.path.exists(target.path)]
     for target in existing:
         sources = Sources(task.inputs, task.partner, operation.reading.mask)
@@ -136,7 +142,7 @@ def _unless_done(task: Task, operation: Operation[Any]) -> Task | TaskResult:
     return task._replace(targets=missing) if missing else TaskResult(task, skipped=True)
 
 
-def _run_here(
+def _share_out_tasks(
     operation: Operation[Any], tasks: list[Task], engine: Engine, emit: Emit, part_of: Drafts | None
 ) -> None:
     """A large file gets all the threads, and small files get one each."""
@@ -149,7 +155,7 @@ def _run_here(
 
     def on_one_thread(task: Task) -> list[Event]:
         events: list[Event] = []
-        run_and_report(operation, task, mask, engine.for_one_thread(), events.append)
+        run_task(operation, task, mask, engine.for_one_thread(), events.append)
         return events
 
     engine.bytes_ahead = sum(sizes.values())
@@ -165,5 +171,5 @@ def _run_here(
                         emit(event)
             else:
                 for task in alike:
-                    run_and_report(operation, task, mask, engine, emit, part_of)
+                    run_task(operation, task, mask, engine, emit, part_of)
             engine.bytes_ahead -= sum(sizes[task] for task in alike)

@@ -14,7 +14,7 @@ from precond_cli.jobs.runner.masks import Mask
 from precond_cli.jobs.runner.minibatches import Reading
 from precond_cli.jobs.runner.operation import Done, Emit, Event, Operation, Task, TaskResult
 from precond_cli.jobs.runner.plan import Resources
-from precond_cli.jobs.runner.run import run_and_report
+from precond_cli.jobs.runner.run import run_task
 
 
 def run_on_cluster(
@@ -77,7 +77,8 @@ def _events(dask: Any, task: Task, future: Any) -> list[Event]:
 def _absolute(text: str) -> str:
     """Workers have their own folders, and cannot reach this process's pipes."""
     address = parse_address(text)
-    if is_stream(path := address.path):
+    path = address.path
+    if is_stream(path):
         raise InputError("--scheduler works on files in shared storage, not on pipes", where=path)
     return str(address._replace(path=os.path.join(os.getcwd(), path)))
 
@@ -108,7 +109,8 @@ def _on_worker(
 
     process.keep_freed_memory()
     worker = get_worker()
-    share = SHARE_OF_ALLOCATION * (worker.memory_manager.memory_limit or 0) / worker.state.nthreads
+    limit = worker.memory_manager.memory_limit or 0  # With 0, the engine finds the job's own limit.
+    share = SHARE_OF_ALLOCATION * limit / worker.state.nthreads
     memory = resources.max_memory or int(share)
     own = replace(resources, threads=resources.threads or 1, max_memory=memory)
     events: list[Event] = []
@@ -118,5 +120,5 @@ def _on_worker(
     except PrecondError as error:
         return pickle.dumps([TaskResult(task, error)])
     with engine.limiting_blas():
-        run_and_report(operation, task, mask, engine, events.append)
+        run_task(operation, task, mask, engine, events.append)
     return pickle.dumps(events)

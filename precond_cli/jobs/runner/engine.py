@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, zip_longest
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
@@ -48,7 +48,7 @@ class Subject:
 
 @dataclass
 class WorkItem:
-    """A block of a subject. `which` counts the subject's arrays."""
+    """A block of a subject. `which` is the place of an array among the subject's."""
 
     subject: Subject
     plan: Plan
@@ -70,6 +70,7 @@ class WorkItem:
         return self.block.first + self.block.count == self.batching.count
 
     def load(self, which: int = 0) -> NDArray[Any]:
+        """As `read`, but only once."""
         if which not in self._values:
             self._values[which] = self.read(which)
         return self._values[which]
@@ -99,14 +100,23 @@ class WorkItem:
         return self.plan.stack(backend, shape, fetch, **reader.facts(block))
 
 
+class Outcome(NamedTuple, Generic[T]):
+    """What some work on an item gave, and the name of the device that did it."""
+
+    value: T
+    device: str
+
+
 class Engine:
+    """The job's threads, memory and devices. It cuts subjects into items that fit them."""
+
     def __init__(self, resources: Resources, notify: Notify) -> None:
         self.threads = resources.threads or allotted_threads()
         self.memory = resources.max_memory or int(SHARE_OF_ALLOCATION * allotted_memory())
         self.devices = Devices(resources.device, self.threads, notify)
         self.bytes_ahead = 0  # Of the inputs that wait, which may make a GPU worth starting.
         self._threads_to_start = self.threads
-        self._sharers = 1  # Of the job's memory.
+        self._sharers = 1  # How many engines share the job's memory.
         self._job_bytes = resources.job_bytes
 
     def for_one_thread(self) -> "Engine":
@@ -118,7 +128,7 @@ class Engine:
         return own
 
     def limiting_blas(self) -> AbstractContextManager[object]:
-        # Those are the defaults of BLAS and of our kernels, which cost no time to set.
+        # BLAS and our kernels take every core by default, and setting a limit takes time.
         is_unlimited = self.threads == os.cpu_count() == default_threads()
         return nullcontext() if is_unlimited else blas_threads(self.threads)
 
@@ -139,9 +149,9 @@ class Engine:
         model, count = cost.model, subject.batchings[0].count
         expected = max(count, file_size(subject.arrays[0].path) // cost.stored_bytes)
         flops = 0 if model.decomposes and cost.short < GPU_EIGEN_SIZE else cost.flops
-        saving_each = sum(seconds_saved(side.rows, side.cols) for side in cost.sides)
-        if model.decomposes:
-            saving_each = 0
+        saving_each = 0.0  # The seconds that the compiled kernels would save on one minibatch.
+        if not model.decomposes:
+            saving_each = sum(seconds_saved(side.rows, side.cols) for side in cost.sides)
         # The saving is the whole job's, done already or not, so that a rerun chooses alike.
         backend = self.devices.pick(
             flops * count,
@@ -174,8 +184,8 @@ class Engine:
                 arrays = [copies.enter_context(spooled(array)) for array in arrays]
         mask = subject.mask.rows_of(first) if subject.mask else None
         readers = [
-            RowReader(array, own or first, mask if own else None)
-            for array, own in zip_longest(arrays, subject.batchings)
+            RowReader(array, batching, mask) if batching else RowReader(array, first, mask=None)
+            for array, batching in zip_longest(arrays, subject.batchings)
         ]
         for block in first.blocks(plan.per_block):
             item = WorkItem(subject, plan, block, readers, copies)
@@ -184,15 +194,17 @@ class Engine:
                     item.load(which)
             yield item
 
-    def compute(self, item: WorkItem, work: Callable[[Backend], T]) -> tuple[T, str]:
-        """Read an item in this thread, and work on it on its device, whose name comes back."""
+    def read_and_run(self, item: WorkItem, work: Callable[[Backend], T]) -> Outcome[T]:
+        """Read an item in this thread, and do the work on its device, or the CPU if that fails."""
+
+        def run_on(backend: Backend) -> Outcome[T]:
+            return Outcome(backend.run(partial(work, backend)), backend.name)
+
         if not item.in_panels:
             for which in range(len(item.readers)):
                 item.load(which)
         with error_context(item.batching.label):
-            return self.devices.with_cpu_fallback(
-                item.plan.backend, lambda chosen: (chosen.run(partial(work, chosen)), chosen.name)
-            )
+            return self.devices.with_cpu_fallback(item.plan.backend, run_on)
 
 
 def _cost_of(subject: Subject, model: CostModel) -> Cost:

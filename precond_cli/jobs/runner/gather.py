@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from precond_cli.errors import PrecondError
 from precond_cli.fisher.diagnostics import Notices
-from precond_cli.jobs.runner.engine import WorkItem, file_size
+from precond_cli.jobs.runner.engine import Outcome, WorkItem, file_size
 from precond_cli.jobs.runner.operation import Computed, Operation
 
 MOST_GATHERED = 256
-WORTH_A_THREAD = 1 << 18  # Values.
+VALUES_WORTH_A_THREAD = 1 << 18
 
-Result = tuple[Computed[Any], str]  # With the name of the device.
+BlockResult = Outcome[Computed[Any]]
 
 
 class Gathered(WorkItem):
@@ -30,7 +30,7 @@ class Gathered(WorkItem):
             stop=times * first.block.stop,
             groups=times * first.block.groups,
         )
-        is_trivial = block.stop * first.batching.cols < WORTH_A_THREAD
+        is_trivial = block.stop * first.batching.cols < VALUES_WORTH_A_THREAD
         plan = first.plan._replace(is_trivial=first.plan.is_trivial and is_trivial)
         super().__init__(first.subject, plan, block, first.readers, ExitStack())
         self.members = members
@@ -87,8 +87,8 @@ def _kind_of(item: WorkItem) -> object:
 
 
 def scattered(
-    operation: Operation[Any], results: Iterable[tuple[WorkItem, Result | None]]
-) -> Iterator[tuple[WorkItem, Result | None]]:
+    operation: Operation[Any], results: Iterable[tuple[WorkItem, BlockResult | None]]
+) -> Iterator[tuple[WorkItem, BlockResult | None]]:
     """Each array with its own result. Where a joined block has none, neither have its arrays."""
     for item, result in results:
         if not isinstance(item, Gathered):
@@ -96,20 +96,23 @@ def scattered(
         elif result is None:
             yield from ((member, None) for member in item.members)
         else:
-            computed, device = result
-            for member, own in zip(item.members, _split(operation, computed, item), strict=True):
-                yield member, (own, device)
+            parts = _split(operation, result.value, item)
+            for member, part in zip(item.members, parts, strict=True):
+                yield member, Outcome(part, result.device)
 
 
 def _split(
     operation: Operation[Any], computed: Computed[Any], item: Gathered
 ) -> Iterator[Computed[Any]]:
-    each = item.members[0].block.count
+    each = item.members[0].block.count  # Minibatches.
+    # For each member, the notices of each side.
     notices: list[list[Notices]] = [[[] for _ in computed.notices] for _ in item.members]
     for side, of_side in enumerate(computed.notices):
         for i, notice in of_side:
-            notices[i // each][side].append((i % each, notice))
+            member, minibatch = divmod(i, each)
+            notices[member][side].append((minibatch, notice))
     for number, own_notices in enumerate(notices):
         part = slice(number * each, (number + 1) * each)
         values = {name: array[part] for name, array in computed.values.items()}
-        yield Computed(operation.part_of(computed.figures, part), own_notices, values)
+        figures = operation.part_of(computed.figures, part)
+        yield Computed(figures=figures, notices=own_notices, values=values)

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from precond_cli.backends.base import divided_up
 from precond_cli.errors import InputError
+from precond_cli.fisher.method import result_dtype
 from precond_cli.formats.base import StoredArray, label_of
 from precond_cli.formats.result_file import RECORDED_BY
 
@@ -54,7 +56,7 @@ class Block:
     first: int  # The number of its first minibatch.
     count: int
     batch: int  # The rows of each minibatch, with padding.
-    start: int
+    start: int  # The number of its first row.
     stop: int
     groups: int = 1
 
@@ -62,15 +64,17 @@ class Block:
         """(stop − start, …) → (count, batch, …)."""
         rest = rows.shape[1:]
         if len(rows) != self.count * self.batch:
-            each = self.count // self.groups * self.batch
-            padded = np.zeros((self.groups, each, *rest), rows.dtype)
+            padded_rows_per_group = self.count // self.groups * self.batch
+            padded = np.zeros((self.groups, padded_rows_per_group, *rest), rows.dtype)
             padded[:, : len(rows) // self.groups] = rows.reshape(self.groups, -1, *rest)
             rows = padded
         return rows.reshape(self.count, self.batch, *rest)
 
     def unstacked(self, stack: NDArray[Any]) -> NDArray[Any]:
-        rest, each = stack.shape[2:], (self.stop - self.start) // self.groups
-        rows = stack.reshape(self.groups, -1, *rest)[:, :each]
+        """(count, batch, …) → (stop − start, …)."""
+        rest = stack.shape[2:]
+        rows_per_group = (self.stop - self.start) // self.groups
+        rows = stack.reshape(self.groups, -1, *rest)[:, :rows_per_group]
         return np.ascontiguousarray(rows).reshape(-1, *rest)
 
 
@@ -87,13 +91,19 @@ class Batching:
 
     @staticmethod
     def of(array: StoredArray, reading: Reading) -> "Batching":
-        if not -len(array.shape) <= (reading.feature_axis or 0) < len(array.shape):
+        dims, axis = len(array.shape), reading.feature_axis or 0
+        if not -dims <= axis < dims:
             cause = f"its shape {array.shape} has no --feature-axis {reading.feature_axis}"
             raise InputError(cause, where=array.label, hint="leave it out with --exclude")
         if RECORDED_BY in array.settings:
             reading = replace(reading, flatten=True)
         return Batching(
-            array.path, array.name, array.shape, array.stored_type, reading, array.left_out
+            path=array.path,
+            name=array.name,
+            shape=array.shape,
+            stored_type=array.stored_type,
+            reading=reading,
+            left_out=array.left_out,
         )
 
     @property
@@ -114,6 +124,7 @@ class Batching:
 
     @cached_property
     def run(self) -> int:
+        """How many neighbouring rows lie side by side in the stored array, as its columns."""
         return math.prod(self.shape[self.axis + 1 :])
 
     @cached_property
@@ -132,8 +143,7 @@ class Batching:
 
     @property
     def result_dtype(self) -> np.dtype[Any]:
-        is_double = self.stored_type.startswith(("float64", "float128"))
-        return np.dtype(np.float64 if is_double else np.float32)
+        return result_dtype(self.stored_type)
 
     @cached_property
     def group_rows(self) -> int:
@@ -145,7 +155,7 @@ class Batching:
 
     @cached_property
     def batches_per_group(self) -> int:
-        return -(-self.group_rows // self.batch)
+        return divided_up(self.group_rows, self.batch)
 
     @cached_property
     def index_shape(self) -> tuple[int, ...]:
@@ -163,6 +173,7 @@ class Batching:
         return self.is_transposed and self.batches_per_group > 1
 
     def indices(self, first: int, count: int) -> list[list[int]]:
+        """Where each of these minibatches is in `index_shape`."""
         if not self.index_shape:
             return [[]]
         at = np.unravel_index(np.arange(first, first + count) % self.count, self.index_shape)
@@ -220,11 +231,10 @@ class Batching:
     def locate(self, block: Block, i: int, row: int | None, column: int | None) -> str:
         """A place in a block, in the terms of the file."""
         if row is None:
-            return (
-                f"matrix {self.indices(block.first + i, 1)[0]}"
-                if self.index_shape
-                else "the matrix"
-            )
+            if not self.index_shape:
+                return "the matrix"
+            [index] = self.indices(block.first + i, count=1)
+            return f"matrix {index}"
         *leading, row = self.place(self.number(block.first + i, row))
         if self.reading.feature_axis is not None:
             place = f"row {[*leading, row]}"

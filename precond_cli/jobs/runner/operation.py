@@ -20,7 +20,7 @@ from precond_cli.jobs.runner.minibatches import Batching, Reading
 from precond_cli.jobs.runner.plan import CostModel
 from precond_cli.jobs.runner.writer import Field
 
-Figures = TypeVar("Figures")
+Figures = TypeVar("Figures")  # What an operation finds in a block, for its report.
 
 
 class Task(NamedTuple):
@@ -115,6 +115,7 @@ class Operation(ABC, Generic[Figures]):
 
 
 def _sliced(figures: Any, minibatches: slice) -> Any:
+    """The same dict or named tuple, however nested, with this part of each array."""
     if isinstance(figures, dict):
         return {name: values[minibatches] for name, values in figures.items()}
     if isinstance(figures, tuple):

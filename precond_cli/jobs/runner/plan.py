@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from precond_cli.backends.base import Backend, block_length
+from precond_cli.backends.base import Backend, block_length, divided_up
 from precond_cli.backends.threads import EXTRA_IN_FLIGHT
 from precond_cli.errors import GpuError, InputError, ResourceError
 from precond_cli.fisher.stack import Fetch, Stack, is_faster_in_panels, shortest_useful_panel
@@ -36,7 +36,10 @@ def parse_size(text: str | None) -> int | None:
     if text is None:
         return None
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]*)?) ?(?:([KMGT])I?)?B?", text.upper())
-    size = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    size = 0
+    if match:
+        number, unit = match.groups(default="")
+        size = int(float(number) * _UNITS[unit])
     if size < _UNITS["M"]:
         raise InputError(f"--max-memory must be a size of at least 1M, such as 4G, not {text!r}")
     return size
@@ -50,7 +53,7 @@ def size_text(size: int) -> str:
 
 
 GPU_READERS = 4
-WORTH_A_THREAD = 1e7  # Operations. Less than this is mostly Python, which threads cannot share.
+FLOPS_WORTH_A_THREAD = 1e7  # Less than this is mostly Python, which threads cannot share.
 
 
 class Panels(Enum):
@@ -62,11 +65,11 @@ class Panels(Enum):
 
 
 class CostModel(NamedTuple):
-    """An operation's working set: bytes per value of R, and float64 copies of K and of a column."""
+    """An operation's working set and its arithmetic."""
 
-    per_value: int
-    grams: int
-    columns: int
+    per_value: int  # Bytes for each value of R.
+    grams: int  # Float64 arrays of the size of K.
+    columns: int  # Float64 arrays with a value for each row.
     passes: int = 1  # Its arithmetic, as a multiple of the preconditioner's.
     decomposes: bool = False
     panels: Panels = Panels.ANY
@@ -152,11 +155,14 @@ class Cost(NamedTuple):
         flops, fixed_bytes = model.extra_flops, model.extra_bytes
         grams = model.grams + 3 if model.decomposes else model.grams
         for N, D, itemsize in sides:
-            n, per_value = min(N, D), model.per_value + 3 * itemsize
+            n = min(N, D)
+            per_value = model.per_value + 3 * itemsize
             short = max(short, n)
             values += N * D
             stored_bytes += N * D * itemsize
-            flops += model.passes * (N * D * (3 * n + 100) + n**3 * (10 if model.decomposes else 2))
+            flops_of_products = N * D * (3 * n + 100)
+            flops_of_inverse = 10 * n**3 if model.decomposes else 2 * n**3
+            flops += model.passes * (flops_of_products + flops_of_inverse)
             fixed_bytes += 8 * n * n * grams
             if model.panels is Panels.NEVER or (model.panels is Panels.OF_ROWS and N <= D):
                 fixed_bytes += per_value * N * D
@@ -212,13 +218,13 @@ def make_plan(
     per_block = block_length(block_bytes, cost.values + backend.overhead_values)
     if backend.is_host and threads:
         even_share = _even_share(expected, most=per_block, threads=threads)
-        per_block = min(per_block, max(even_share, int(WORTH_A_THREAD / cost.flops)))
+        per_block = min(per_block, max(even_share, int(FLOPS_WORTH_A_THREAD / cost.flops)))
     # In flight but not being computed, a block is only its input and its result.
     fitting = memory // (threads * cost.footprint + EXTRA_IN_FLIGHT * 2 * cost.stored_bytes)
     per_block = max(1, min(per_block, fitting, memory // cost.footprint))
 
-    blocks = -(-expected // per_block) if backend.is_host else expected // per_block
-    # With fewer blocks than threads, BLAS makes better use of them. The chain makes none of BLAS.
+    blocks = divided_up(expected, per_block) if backend.is_host else expected // per_block
+    # With fewer blocks than threads, BLAS makes better use of them. The chain does not use BLAS.
     fewest_blocks = max(threads, 2) if backend.is_host and not is_chained else 2
     if not (threads and fitting and blocks >= fewest_blocks):
         spare = max(memory - cost.footprint * per_block, memory // 4)
@@ -227,15 +233,15 @@ def make_plan(
         backend,
         per_block=per_block,
         block_threads=threads,
-        is_trivial=count <= per_block and cost.flops * count < WORTH_A_THREAD,
+        is_trivial=count <= per_block and cost.flops * count < FLOPS_WORTH_A_THREAD,
         spare_bytes=memory // (2 * threads),
     )
 
 
 def _even_share(matrices: int, *, most: int, threads: int) -> int:
     """A block's length, so that each thread gets as many blocks and none is left to work alone."""
-    rounds = -(-matrices // (most * threads))
-    return -(-matrices // (rounds * threads))
+    rounds = divided_up(matrices, most * threads)
+    return divided_up(matrices, rounds * threads)
 
 
 def _too_large(backend: Backend, cost: Cost, memory: int, *, is_device_short: bool) -> Exception:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,16 @@ from precond_cli.backends.base import Backend
 from precond_cli.formats.base import ArraySink, StoredArray
 from precond_cli.formats.storage.runs import rectangles
 from precond_cli.jobs.runner.minibatches import Batching, Block
+
+
+class _Piece(NamedTuple):
+    """Some of the rows that are read or written, which lie together in the stored array."""
+
+    rows: slice  # Among those that are read or written.
+    matrices: int  # How many stored matrices it spans.
+    # Its corner, where those matrices stand one below the other.
+    top: int
+    left: int
 
 
 class RowReader:
@@ -40,16 +50,17 @@ class RowReader:
         return values
 
     def _read_in_pieces(self, values: NDArray[Any], rows: slice, cols: slice) -> None:
-        for part, count, row, column in _pieces(self.batching, rows, cols, self._stored_cols):
-            piece = values[part].reshape(count, -1, values.shape[1])
+        for piece in _pieces(self.batching, rows, cols, self._stored_cols):
+            target = values[piece.rows].reshape(piece.matrices, -1, values.shape[1])
             if self.batching.is_transposed:
-                piece = piece.mT
-            buffer = np.empty((count * piece.shape[1], piece.shape[2]), values.dtype)
-            for stored_part in _as_stored(self.batching, buffer, row, column):
-                self.array.read_into(*stored_part)
-            piece[...] = buffer.reshape(piece.shape)
+                target = target.mT
+            buffer = np.empty((piece.matrices * target.shape[1], target.shape[2]), values.dtype)
+            for view, row, column in _as_stored(self.batching, buffer, piece.top, piece.left):
+                self.array.read_into(view, row, column)
+            target[...] = buffer.reshape(target.shape)
 
     def _in_table(self, top: int, left: int, row: int, column: int) -> tuple[int, int]:
+        """The stored row and column of a value, among those read from `top` and `left` on."""
         if not self.batching.is_transposed:
             return top + row, left + column
         run = self.batching.run
@@ -85,12 +96,13 @@ def write_rows(
 ) -> None:
     """Write rows of P from row `start` on, the way round that the input has them."""
     rows, cols = slice(start, start + len(P)), slice(column, column + P.shape[1])
-    for part, count, row, column in _pieces(batching, rows, cols, batching.cols):
-        piece = P[part]
+    for piece in _pieces(batching, rows, cols, batching.cols):
+        values = P[piece.rows]
         if batching.is_transposed:
-            piece = np.ascontiguousarray(piece.reshape(count, -1, P.shape[1]).mT)
-        for stored_part in _as_stored(batching, piece.reshape(-1, piece.shape[-1]), row, column):
-            sink.write(*stored_part)
+            values = np.ascontiguousarray(values.reshape(piece.matrices, -1, P.shape[1]).mT)
+        values = values.reshape(-1, values.shape[-1])
+        for view, top, left in _as_stored(batching, values, piece.top, piece.left):
+            sink.write(view, top, left)
 
 
 def _as_stored(
@@ -108,13 +120,10 @@ def _as_stored(
             yield line[part].reshape(height, -1), top, left
 
 
-def _pieces(
-    batching: Batching, rows: slice, cols: slice, width: int
-) -> Iterator[tuple[slice, int, int, int]]:
-    """(a part of the rows, how many stored matrices it spans, its corner among those matrices)."""
+def _pieces(batching: Batching, rows: slice, cols: slice, width: int) -> Iterator[_Piece]:
     if not batching.is_transposed:
-        yield slice(None), 1, rows.start, cols.start
+        yield _Piece(slice(None), matrices=1, top=rows.start, left=cols.start)
         return
     can_span = cols.stop - cols.start == width
     for part, count, matrix, within in rectangles(rows, batching.run, can_span):
-        yield part, count, matrix * width + cols.start, within
+        yield _Piece(part, matrices=count, top=matrix * width + cols.start, left=within)

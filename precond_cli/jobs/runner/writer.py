@@ -50,24 +50,35 @@ class Groups:
 
     def of_next_input(self) -> Callable[[Subject], str | None]:
         """A key that an input repeats stays repeated."""
-        given: dict[str | None, str] = {}
+        keys: dict[str | None, str] = {}  # By the subject's own name.
 
         def group_of(subject: Subject) -> str | None:
             if not self._are_shared:
                 return subject.name
-            if (name := subject.name) not in given:
-                stem = stem_of(subject.arrays[0].path)
-                longer = f"{stem}/{name.lstrip('/')}" if name else stem
-                plain = name or (stem if self._from_many_files else UNNAMED)
-                keys = chain([plain, longer], (f"{longer}#{n}" for n in count(2)))
-                given[name] = next(key for key in keys if key.strip("/") not in self._used)
-                self._used.add(given[name].strip("/"))
-            return given[name]
+            if subject.name not in keys:
+                keys[subject.name] = self._new_key(subject)
+            return keys[subject.name]
 
         return group_of
 
+    def _new_key(self, subject: Subject) -> str:
+        """The first that is free of NAME, STEM/NAME, STEM/NAME#2, and so on."""
+        stem = stem_of(subject.arrays[0].path)
+        if subject.name:
+            plain = subject.name
+            longer = f"{stem}/{subject.name.lstrip('/')}"
+        else:
+            plain = stem if self._from_many_files else UNNAMED
+            longer = stem
+        candidates = chain([plain, longer], (f"{longer}#{n}" for n in count(2)))
+        key = next(key for key in candidates if key.strip("/") not in self._used)
+        self._used.add(key.strip("/"))
+        return key
+
 
 class FieldWriter:
+    """It hands one subject's fields to every output that holds them."""
+
     def __init__(
         self,
         outputs: dict[Target, Output],
