@@ -69,7 +69,7 @@ def _against_peers(threads):
         errors = {name: truth.error(way(R)) for name, way in ways.items()}
         assert max(errors.values()) < 1e-2, errors
         contenders = {name: partial(way, R) for name, way in ways.items()}
-        times = _warm_race(contenders | {"limit": lambda: square @ square})
+        times = _best_times(contenders | {"limit": lambda: square @ square})
         limit = 2 * len(square) ** 3 / times["limit"]
         share = len(R) * (3 * n * n * m + n**3) / limit / times["double"]
         cells = times["double"] * 1e3, limit / 1e9, f"{share:.0%}"
@@ -77,10 +77,14 @@ def _against_peers(threads):
         table.row(label(shape), *cells, f"{errors['double']:.0e}, {errors['single']:.0e}")
 
 
-def _warm_race(contenders):
-    """An untimed call comes first. Otherwise one contender pays for another's spinning threads, or
-    for the memory that a virtual machine has handed back to its host."""
-    return race(contenders, before=lambda name: contenders[name]())
+def _best_times(contenders):
+    """Not medians: a virtual machine may keep two new threads on one core for a tenth of a second.
+
+    An untimed call comes first. Otherwise one contender pays for another's spinning threads.
+    """
+    repeats = int(os.environ.get("BENCH_REPEATS", 3))
+    rounds = [race(contenders, 1, before=lambda name: contenders[name]()) for _ in range(repeats)]
+    return {name: min(times[name] for times in rounds) for name in contenders}
 
 
 def cpu_calls(folder):
@@ -105,5 +109,5 @@ def cpu_features(folder):
     for shape in ((100000, 5, 3), (1500, 50, 90), (60, 333, 257), (1, 60000, 170), (1, 900, 1900)):
         R = make(shape)
         P = _ours(R)
-        times = _warm_race({name: partial(way, R, P) for name, way in ways.items()})
+        times = _best_times({name: partial(way, R, P) for name, way in ways.items()})
         table.row(label(shape), *(seconds * 1e3 for seconds in times.values()))
