@@ -9,6 +9,7 @@ from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+MEGABYTE = 1 << 20
 
 
 def allotted_threads() -> int:
@@ -17,21 +18,23 @@ def allotted_threads() -> int:
     limits += _slurm_cpus()
     limits += _variables("OMP_NUM_THREADS")
     for folder in _cgroups("cpu"):
-        quota = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if len(quota) == 2:
-            limits.append(math.ceil(quota[0] / quota[1]))
+        numbers = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(numbers) == 2:  # Without a quota, there is only the period.
+            quota, period = numbers
+            limits.append(math.ceil(quota / period))
     return min(limits)
 
 
 def allotted_memory() -> int:
     """In bytes. The tasks that srun starts on a node share what is limited for them all."""
     shared = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    shared += [megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_NODE")]
-    [gpus], [cpus] = _variables("SLURM_GPUS_ON_NODE") or [1], _slurm_cpus() or [1]
-    shared += [gpus * megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_GPU")]
+    shared += [megabytes * MEGABYTE for megabytes in _variables("SLURM_MEM_PER_NODE")]
+    [gpus] = _variables("SLURM_GPUS_ON_NODE") or [1]
+    [cpus] = _slurm_cpus() or [1]
+    shared += [gpus * megabytes * MEGABYTE for megabytes in _variables("SLURM_MEM_PER_GPU")]
     for folder in _cgroups("memory"):
         shared += _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
-    own = [cpus * megabytes << 20 for megabytes in _variables("SLURM_MEM_PER_CPU")]
+    own = [cpus * megabytes * MEGABYTE for megabytes in _variables("SLURM_MEM_PER_CPU")]
     return min([min(shared) // _tasks_on_node(), *own])
 
 
@@ -44,13 +47,16 @@ def _tasks_on_node() -> int:
     """From a list by node, such as 2(x3),1. Only srun sets it, so a batch script is one task."""
     [node] = _variables("SLURM_NODEID") or [0]
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    nodes_so_far = 0
     for tasks, repeats in re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", listed):
-        if (node := node - int(repeats or 1)) < 0:
+        nodes_so_far += int(repeats or 1)
+        if node < nodes_so_far:
             return max(1, int(tasks))
     return 1
 
 
 def _variables(name: str) -> list[int]:
+    """The limit that an environment variable sets, as a list of one or of none."""
     return _positive(os.environ.get(name, ""))[:1]
 
 

@@ -6,10 +6,11 @@ arithmetic. The command tunes glibc instead, which a library may not do to its c
 
 import math
 import weakref
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
+
+from precond_cli.backends.base import Array
 
 SMALLEST, LARGEST = 64 << 10, 32 << 20
 MOST_IDLE_BYTES = 64 << 20
@@ -23,16 +24,18 @@ class Scratch:
         sizes = (1 << bits for bits in range(LARGEST.bit_length()))
         self._idle: dict[int, list[memoryview]] = {size: [] for size in sizes if size >= SMALLEST}
 
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         count = math.prod(shape)
-        if not SMALLEST <= (size := count * np.dtype(dtype).itemsize) <= LARGEST:
+        needed = count * np.dtype(dtype).itemsize
+        if not SMALLEST <= needed <= LARGEST:
             return np.empty(shape, dtype)
-        size = 1 << (size - 1).bit_length()
+        size = 1 << (needed - 1).bit_length()  # Rounded up to a power of two.
         try:
             memory = self._idle[size].pop()
         except IndexError:
             raw = np.empty(size + CACHE_LINE, np.uint8)
-            memory = raw[-raw.ctypes.data % CACHE_LINE :][:size].data
+            start = -raw.ctypes.data % CACHE_LINE  # Where the first whole cache line begins.
+            memory = raw[start : start + size].data
         owner = np.frombuffer(memory, dtype, count)  # Every view of it keeps it as its base.
         weakref.finalize(owner, self._keep, memory).atexit = False
         return owner.reshape(shape)

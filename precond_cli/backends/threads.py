@@ -16,8 +16,8 @@ EXTRA_IN_FLIGHT = 3
 
 default_threads = cache(allotted_threads)
 _changing_limits = threading.Lock()
-_limits: list[int] = []
-_originals: list[Any] = []
+_limits: list[int] = []  # Those that any threads hold now.
+_originals: list[Any] = []  # While there are any: the one limiter that can restore BLAS's own.
 
 
 @cache
@@ -35,8 +35,9 @@ def blas_threads(count: int) -> Iterator[None]:
     """
     with _changing_limits:
         _limits.append(count)
-        _originals.append(_blas().limit(limits=min(_limits)))
-        del _originals[1:]
+        limiter = _blas().limit(limits=min(_limits))
+        if not _originals:
+            _originals.append(limiter)
     try:
         yield
     finally:
@@ -55,7 +56,10 @@ def free_threads() -> int:
 
 def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """Like `map`, on the free threads, for work that makes no use of BLAS."""
-    if len(items) < 2 or (threads := free_threads()) < 2:
+    if len(items) < 2:
+        return map(work, items)
+    threads = free_threads()
+    if threads < 2:
         return map(work, items)
     return ordered_map(work, items, threads, uses_blas=False)
 
@@ -74,6 +78,7 @@ def ordered_map(
     from concurrent.futures import Future, ThreadPoolExecutor
     from queue import Empty, Queue
 
+    # The items being fetched and consumed are not in the queue. None marks the end.
     pending: Queue[Future[Result] | BaseException | None] = Queue(workers + EXTRA_IN_FLIGHT - 2)
     pool = ThreadPoolExecutor(workers)
 

@@ -140,16 +140,19 @@ class Devices:
 
         `kernels_saving` is for the whole run, and `spare_memory` is beyond the work's least need.
         """
-        if gpu := self._gpu_for(flops, stored_bytes, times, is_single):
+        if gpu := self._gpu_for(flops, stored_bytes, times=times, is_single=is_single):
             return gpu
-        return cpu_for(kernels_saving if spare_memory >= LEAST_SPARE_MEMORY else 0, self._notify)
+        if spare_memory < LEAST_SPARE_MEMORY:
+            kernels_saving = 0
+        return cpu_for(kernels_saving, self._notify)
 
     def _gpu_for(
-        self, flops: float, stored_bytes: int, times: float, is_single: bool
+        self, flops: float, stored_bytes: int, *, times: float, is_single: bool
     ) -> Backend | None:
         if self._required:
             return self._required
-        on_cpu = flops / (self._cpu_flops * (SINGLE_SPEED_UP if is_single else 1))
+        cpu_flops = self._cpu_flops * SINGLE_SPEED_UP if is_single else self._cpu_flops
+        on_cpu = flops / cpu_flops
         # Reading and writing go on meanwhile, so a GPU saves only the time beyond theirs.
         seconds = max(0, on_cpu - stored_bytes / FILE_BYTES_PER_SECOND)
         # Counting past work too lets a long stream of unknown length move to the GPU.
@@ -182,6 +185,7 @@ class Devices:
 
     def _give_up(self, error: GpuError) -> None:
         with self._giving_up:
-            was_allowed, self._may_choose_gpu = self._may_choose_gpu, False
+            was_allowed = self._may_choose_gpu
+            self._may_choose_gpu = False
         if was_allowed:
             self._notify(Notice(NoticeKind.DEVICE, f"using the CPU: {error.cause}"))

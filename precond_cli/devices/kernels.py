@@ -13,13 +13,16 @@ LEAST_MEMORY_TO_COMPILE_MEANWHILE = 1 << 30
 
 
 class Kernels:
-    """One serves the whole process. It starts a compiler at most once to wait for, and once not."""
+    """One serves the whole process.
+
+    It starts at most one compiler in the background, and at most one that it waits for.
+    """
 
     def __init__(self) -> None:
         cache = find_cache()
         self._backend = CompiledCpu(Library(cache)) if cache else None
         self._lock = threading.Lock()
-        self._has_waited = self._has_gone_on = False
+        self._has_waited = self._has_tried_meanwhile = False
 
     def required(self, notify: Notify) -> CompiledCpu:
         if self._backend is None:
@@ -38,10 +41,10 @@ class Kernels:
             return self._backend
         with self._lock:
             if may_wait and not self._has_waited:
-                self._has_waited = self._has_gone_on = True
+                self._has_waited = self._has_tried_meanwhile = True
                 _compile_now(library, notify)
-            elif not self._has_gone_on:
-                self._has_gone_on = True
+            elif not self._has_tried_meanwhile:
+                self._has_tried_meanwhile = True
                 _compile_meanwhile(library, notify)
         return self._backend if library.is_complete() else None
 

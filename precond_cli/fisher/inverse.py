@@ -179,11 +179,11 @@ class SpectralInverse(Inverse):
     def error(self, rows: slice, weights: Weights) -> Array:
         # The decomposition errs by ε‖K‖ in every entry, however small the row.
         xp = self.R.backend.xp
-        rr, yy, beta = weights.rr, weights.yy, weights.beta
+        rr, yy = weights.rr, weights.yy
         least_e, greatest_e = self._e[:, :1], self._e[:, -1:]
         of_y = self.rounding * (1 + greatest_e / (least_e + self.mu_of(rows)))
         if not self.R.is_wide:
-            return of_y * beta
+            return of_y * weights.beta
         nonzero_yy = xp.maximum(yy, np.finfo(float).tiny)
         return xp.where(rr == 0, 0, of_y * xp.sqrt(yy.mean(axis=1, keepdims=True) / nonzero_yy))
 

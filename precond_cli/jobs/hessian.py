@@ -81,9 +81,8 @@ class ClassifyHessians(Operation[list[Point]]):
         storage = self._storage_of(subject.arrays[0])
         points: list[Point] = []
         try:
-            for point in classify_matrices(
-                item.load(), gradients, storage, self.tolerances, backend
-            ):
+            found = classify_matrices(item.load(), gradients, storage, self.tolerances, backend)
+            for point in found:  # One by one, so that an error can name its matrix.
                 points.append(point)
         except PrecondError as error:
             error.place_at(label_of(item.batching, item.block.first + len(points)))

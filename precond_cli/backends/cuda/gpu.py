@@ -143,7 +143,8 @@ class Gpu(Backend):
     def _banded_gram(self, X: Array) -> Array:
         """The lower triangle in bands, because cuBLAS has no batched syrk."""
         count, n, _ = X.shape
-        band = max(128 if count * n > 8192 else 1024, n // 1024 * 128)
+        narrowest = 128 if count * n > 8192 else 1024
+        band = max(narrowest, n // 1024 * 128)  # About an eighth of n.
         if n <= band:
             return self.matmul(X, X.mT)
         K = cupy.zeros((count, n, n), X.dtype)

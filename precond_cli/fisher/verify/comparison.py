@@ -77,7 +77,7 @@ class Comparison:
         qq = dots(q, q)[..., 0]
         if not rr.all():  # A row may only be too small to be squared.
             is_nonzero = (r != 0).any(axis=-1)
-            rr = xp.maximum(rr, 1e-300 * is_nonzero)
+            rr = xp.maximum(rr, 1e-300 * is_nonzero)  # A floor, for the rows that are not zero.
         is_near_steps = qq < q.shape[-1] * (1e9 * tolerance.step) ** 2
         if (is_near_steps & (rr > 0)).any():
             d = tolerance.beyond_steps(d)
