@@ -17,6 +17,7 @@ from precond_cli.devices import opening
 from precond_cli.devices.choice import cpu_for
 from precond_cli.devices.opening import open_gpu
 from precond_cli.errors import ResourceError
+from tests.warm_start import WarmStarter
 
 ROOT = Path(__file__).parents[1]
 STAND_IN = ROOT / "tests/stand_in"
@@ -28,31 +29,55 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+AT_START = dict(os.environ)
+READ_BY_EACH_RUN = ("PRECOND_KERNELS", "PYTEST_CURRENT_TEST")
+
+
+def users_environment(variables, with_stand_in):
+    """Users' Pythons buffer their output and cache their byte code."""
+    unusual = ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
+    env = {name: value for name, value in variables.items() if name not in unusual}
+    paths = [str(ROOT), with_stand_in and str(STAND_IN), variables.get("PYTHONPATH")]
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+@cache
+def warm_starter(with_stand_in):
+    return WarmStarter(users_environment(AT_START, with_stand_in))
+
+
 class Command:
     """The real `precond`, run in a folder of its own."""
 
     def __init__(self, folder, with_stand_in=False):
         self.folder = folder
         self.argv = [sys.executable, "-m", "precond_cli"]
-        # Users' Pythons buffer their output and cache their byte code.
-        unusual = ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
-        self.env = {name: value for name, value in os.environ.items() if name not in unusual}
-        paths = [str(ROOT), with_stand_in and str(STAND_IN), os.environ.get("PYTHONPATH")]
-        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        self.env = users_environment(os.environ, with_stand_in)
+        self._with_stand_in = with_stand_in
 
     def __call__(self, *arguments, code=0, env=None, text=True, **options):
-        """Run to the end, and check the exit code."""
-        done = subprocess.run(
-            [*self.argv, *map(str, arguments)],
-            cwd=self.folder,
-            env=self.env | (env or {}),
-            capture_output=True,
-            text=text,
-            check=False,
-            **options,
-        )
+        """Run to the end, and check the exit code. Any `env` or option starts a new Python."""
+        arguments = list(map(str, arguments))
+        if env is None and not options and self._has_usual_environment():
+            starter = warm_starter(self._with_stand_in)
+            done = starter.run(arguments, cwd=self.folder, env=self.env, text=text)
+        else:
+            done = subprocess.run(
+                [*self.argv, *arguments],
+                cwd=self.folder,
+                env=self.env | (env or {}),
+                capture_output=True,
+                text=text,
+                check=False,
+                **options,
+            )
         assert done.returncode == code, (done.stdout, done.stderr)
         return done
+
+    def _has_usual_environment(self):
+        usual = users_environment(AT_START, self._with_stand_in)
+        changes = self.env.items() ^ usual.items()
+        return all(name in READ_BY_EACH_RUN for name, _ in changes)
 
     def json(self, *arguments, **options):
         return [

@@ -100,7 +100,7 @@ def test_a_wrong_kernel_is_exit_4_under_the_stand_in(stand_in, precond):
     source = Path("precond_cli/backends/cuda/kernels.cu")
     source.write_text(source.read_text().replace(*NO_BARRIER_IN_THE_LEAF))
     np.save("R.npy", gaussian(5, 3))
-    done = precond("precondition", "R.npy", "--device", "cuda", code=4)
+    done = precond("precondition", "R.npy", "--device", "cuda", code=4, env={})
     assert "cuda:0 disagrees with the CPU: its P for a 11×37 test matrix" in done.stderr
 
 

@@ -11,6 +11,7 @@ from precond_cli import precondition
 from tests.truth import gaussian, leave_one_out, worst_error
 
 LIMIT = ["--max-memory", "32M"]
+WITHOUT_EMULATING_PANELS = {"STAND_IN_MOST_VALUES": "5000"}
 CEILING = 32 + 80  # Megabytes: the limit, and what the manual allows Python and its libraries.
 
 
@@ -20,10 +21,13 @@ def for_kernels(precond):
 
 
 @pytest.mark.parametrize("shape", [(400000, 64), (64, 400000)], ids=["tall", "wide"])
-def test_a_matrix_larger_than_the_memory_limit(precond, device, shape):
+def test_a_matrix_larger_than_the_memory_limit(precond, device, shape, request):
+    if "stand-in" in request.node.name:  # It is slow, and its memory says nothing of a GPU's.
+        shape = tuple(min(side, 120000) for side in shape)
     R = gaussian(*shape)
     R[5] *= 1e4
     np.save("R.npy", R)
+    precond.env |= WITHOUT_EMULATING_PANELS
     for command in (
         ["precondition", "R.npy", "--rescale", "-o", "P.h5"],
         ["verify", "R.npy", "P.h5"],
@@ -60,6 +64,7 @@ def test_update_streams_its_rows(precond, device):
     X, G = gaussian(300000, 40) + 1, gaussian(300000, 24, seed=1)
     X[70000] *= 1e5
     np.savez("layer.npz", x=X, g=G)
+    precond.env |= WITHOUT_EMULATING_PANELS
     command = ["update", "layer.npz:x", "layer.npz:g", "-o", "d.npy", "--device", device]
     peak = precond.peak_megabytes(*command, *LIMIT)
     assert device != "cpu" or peak < CEILING + for_kernels(

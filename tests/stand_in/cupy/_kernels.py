@@ -18,7 +18,8 @@ from cupy._twins import TWINS
 
 EMULATOR = Path(__file__).parents[1] / "emulator"
 BUILT = Path(__file__).parents[3] / "build/emulated"
-MOST_VALUES_EMULATED = 100_000  # In one array. The emulator is ten times slower than NumPy.
+# In one array. The emulator is ten times slower than NumPy.
+MOST_VALUES_EMULATED = int(os.environ.get("STAND_IN_MOST_VALUES", 100_000))
 
 # Fortified, glibc would refuse a jump to another fibre's stack.
 _FLAGS = "-std=c++17", "-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"
