@@ -115,6 +115,8 @@ def gpu_tests(deadline, log):
         f"{unfinished} unfinished. The whole output is in `{log.name}`.\n"
     ]
     lines += [f"- Failed: `{test}`" for test in failed[:MOST_FAILURES_LISTED]]
+    if len(failed) > MOST_FAILURES_LISTED:
+        lines.append(f"- Failed: {len(failed) - MOST_FAILURES_LISTED} more")
     lines += [f"- Could not be imported: `{file}`" for file in unread]
     is_good = counts["PASSED"] > 0 and not (failed or unfinished or unread)
     return Section("\n".join(lines), is_good)

@@ -3,7 +3,6 @@
 import os
 
 import h5py
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -124,7 +123,7 @@ def test_pytables_booleans_serve_as_a_mask(precond):
 
 
 def test_the_other_8_bit_float(precond):
-    np.save("R.npy", gaussian(5, 3).astype(ml_dtypes.float8_e5m2))
+    np.save("R.npy", gaussian(5, 3).astype(pytest.importorskip("ml_dtypes").float8_e5m2))
     assert "8-bit floats" in precond("precondition", "R.npy", code=2).stderr
 
 

@@ -1,12 +1,13 @@
 """A right P passes in any type, a wrong one never does, and a cause that is named is the cause."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import precond_cli
 from tests.formats.forms import read_one
 from tests.truth import DUMPS, ROOT, float32_formula, gaussian, leave_one_out
+
+ml_dtypes = pytest.importorskip("ml_dtypes")
 
 R = gaussian(64, 16)
 RIGHT = leave_one_out(R)

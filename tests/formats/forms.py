@@ -12,7 +12,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-import safetensors.numpy
+import pytest
 
 from precond_cli.formats import outputs
 from precond_cli.formats.inputs import open_arrays
@@ -21,6 +21,11 @@ from precond_cli.formats.storage.atomic import Drafts
 DATA = Path(__file__).parents[1] / "data"
 ARK = DATA / "ark"
 ENV = os.environ | {"PYTHONPATH": str(DATA.parents[1])}
+
+
+def as_safetensors(path, R):
+    """Imported late, so that the GPU tests can use this module where the library is missing."""
+    pytest.importorskip("safetensors.numpy").save_file({"R": R}, path)
 
 
 def clean(*shape, seed=0):
@@ -120,8 +125,8 @@ STACK_FORMS = {
     "npz-fortran": lambda path, R: npz(path, np.asfortranarray(R)),
     "npz-compressed": lambda path, R: npz(path, R, np.savez_compressed),
     "npz-compressed-float16": lambda path, R: npz(path, R.astype("f2"), np.savez_compressed),
-    "safetensors": lambda path, R: safetensors.numpy.save_file({"R": R}, path),
-    "safetensors-float16": lambda path, R: safetensors.numpy.save_file({"R": R.astype("f2")}, path),
+    "safetensors": lambda path, R: as_safetensors(path, R),
+    "safetensors-float16": lambda path, R: as_safetensors(path, R.astype("f2")),
     "safetensors-bfloat16": safetensors_bfloat16,
     "hdf5": hdf5,
     "hdf5-latest": lambda path, R: hdf5(path, R, libver="latest"),

@@ -1,11 +1,12 @@
 """Rounding that the stored type hides cannot decide a verdict, and typed matrices are exact."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from precond_cli.backends.cpu import CPU
 from precond_cli.landscape.classify.matrix import Storage, Tolerances, classify_matrices
+
+ml_dtypes = pytest.importorskip("ml_dtypes")
 
 
 def printed(form):

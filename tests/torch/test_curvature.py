@@ -334,3 +334,17 @@ def test_the_tutorial_leaves_its_saddle(monkeypatch, capsys):
     assert stalled == still_stalled > escaped > trained
     assert stalled - escaped == pytest.approx(names["found"].escape_drop, abs=1e-3)
     assert trained < stalled * 0.8
+
+
+@pytest.mark.gpu
+@ROUTES
+@pytest.mark.parametrize("name", ["dense", "attention", "lstm"])
+def test_a_model_on_the_gpu(name, whole):
+    model = MODELS[name]()
+    _, H = in_float64(model)
+    spectrum = np.linalg.eigvalsh(H)[::-1]
+    x, y = X.cuda(), Y.cuda()
+    model.cuda()
+    found = curvature(lambda: F.mse_loss(model(x), y), model.parameters(), whole=whole)
+    assert found.largest == pytest.approx(spectrum[:5], abs=1e-4 * spectrum[0])
+    assert all(part.is_cuda for part in found.escape or ())
