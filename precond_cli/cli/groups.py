@@ -6,7 +6,10 @@ from typing import Any
 
 
 class OptionGroup:
-    """A dataclass whose fields are declared as a command's parameters would be."""
+    """A dataclass whose fields are declared as a command's parameters would be.
+
+    Each leaves out `eq` and `repr`, which would be generated at every start and never used.
+    """
 
 
 def with_groups_unpacked(command: Callable[..., None]) -> Callable[..., None]:

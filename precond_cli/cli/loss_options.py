@@ -46,7 +46,7 @@ QuietAndForce = Annotated[
 ]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LossOptions(OptionGroup):
     words: Annotated[
         list[str] | None,

@@ -72,7 +72,7 @@ def argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class MethodOptions(OptionGroup):
     """Each has the name of its field in `Method`."""
 
@@ -88,7 +88,7 @@ class MethodOptions(OptionGroup):
     ] = False
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LayerReadingOptions(OptionGroup):
     """For `update`, which appends the ones by itself."""
 
@@ -150,14 +150,14 @@ class LayerReadingOptions(OptionGroup):
         return Reading(**settings)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ReadingOptions(LayerReadingOptions):
     append_ones: Annotated[
         bool, option("--append-ones", group=READING, help="Append the bias column of ones first.")
     ] = False
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ResourceOptions(OptionGroup):
     device: Annotated[
         str,
@@ -188,7 +188,7 @@ class ResourceOptions(OptionGroup):
         return Resources(self.device, self.threads, parse_size(self.max_memory))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ReportOptions(OptionGroup):
     as_json: Annotated[bool, option("--json", group=REPORT, help="Print JSON Lines.")] = False
     quiet: Annotated[bool, option("-q", "--quiet", group=REPORT, help="Print no report.")] = False
@@ -197,7 +197,7 @@ class ReportOptions(OptionGroup):
         return Report(as_json=self.as_json, quiet=self.quiet, to_stderr=to_stderr)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TableOptions(ReportOptions):
     """--sort is not among them, since each command has its own keys."""
 
