@@ -1,7 +1,7 @@
-"""The real command in a process of its own, forked from one that has its libraries imported.
+"""The real command in a process of its own, forked from one that has done the imports.
 
-Importing those is most of a small run, and the tests make over a thousand. Our own modules are
-still imported by each run, in the order that a user's run has.
+Those are most of a small run, and the tests make many hundreds. A test of the start itself, of a
+pipeline or of the environment starts a new Python.
 """
 
 import atexit
@@ -15,10 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
 
-LIBRARIES = (
+MODULES = (
     *("numpy", "typer", "h5py", "mpmath", "threadpoolctl", "rich.console", "rich.table"),
     *("llvmlite.binding", "matplotlib.figure", "matplotlib.backends.backend_svg"),
     *("concurrent.futures.thread", "csv", "zipfile"),
+    *("precond_cli.cli.app", "precond_cli.cli.options", "precond_cli.cli.reports.precondition"),
+    *("precond_cli.cli.reports.verify", "precond_cli.cli.reports.dumps"),
+    *("precond_cli.formats.hdf5.read", "precond_cli.formats.hdf5.write"),
 )
 LONGEST_REQUEST = 1 << 17
 
@@ -55,7 +58,7 @@ class WarmStarter:
 
 
 def _serve(requests):
-    for name in LIBRARIES:
+    for name in MODULES:
         if find_spec(name.partition(".")[0]):
             import_module(name)
     while True:
