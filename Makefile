@@ -10,7 +10,7 @@ TORCH ?= torch==2.13.0
 COMPILE := PRECOND_KERNELS=compiled $(BIN)/precond precondition -q --device cpu sample_data/layers.h5
 # The tests import only a small part of these packages, and Python compiles that as it goes.
 INSTALL_FOR_TESTS := $(BIN)/pip install -q --no-compile
-PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 
 .PHONY: install install-torch kernels demo test test-torch test-gpu gpu-report lint bench
 

@@ -5,6 +5,7 @@ pipeline or of the environment starts a new Python.
 """
 
 import atexit
+import gc
 import json
 import os
 import runpy
@@ -21,6 +22,7 @@ MODULES = (
     *("concurrent.futures.thread", "csv", "zipfile"),
     *("precond_cli.cli.app", "precond_cli.cli.options", "precond_cli.cli.reports.precondition"),
     *("precond_cli.cli.reports.verify", "precond_cli.cli.reports.dumps"),
+    *("precond_cli.landscape.critical_points", "precond_cli.jobs.losses"),
     *("precond_cli.formats.hdf5.read", "precond_cli.formats.hdf5.write"),
 )
 LONGEST_REQUEST = 1 << 17
@@ -61,6 +63,7 @@ def _serve(requests):
     for name in MODULES:
         if find_spec(name.partition(".")[0]):
             import_module(name)
+    gc.freeze()  # Or each run would search, and so copy, all that is imported.
     while True:
         message, descriptors, _, _ = socket.recv_fds(requests, LONGEST_REQUEST, 3)
         if not message:

@@ -83,6 +83,9 @@ def test_every_edge(compiled, types):
     ("name", "features", "types"), [("haswell", "+avx2,+fma", "fd"), ("generic", "", "ff")]
 )
 def test_every_edge_on_other_processors(name, features, types):
+    own = pytest.importorskip("llvmlite.binding").get_host_cpu_features()
+    if "avx2" in features and own["avx2"] and not own["avx512f"]:
+        pytest.skip("this processor has the same tile, which test_every_edge covers")
     target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     code = f"from {__name__} import *; check_every_edge(with_only(*'{types}'), *'{types}')"
     paths = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, Path(__file__).parent)))}
