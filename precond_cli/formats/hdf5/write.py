@@ -62,6 +62,9 @@ class Hdf5Writer(FormatWriter):
         self._settings = dict(STAMP)
         access = h5p.create(h5p.FILE_ACCESS)
         access.set_fileobj_driver(h5fd.fileobj_driver, self._file)
+        # Otherwise the file is written only once nothing holds a dataset. A profiler, such as
+        # Dask's, can keep a frame that does, and an empty file would then be published.
+        access.set_fclose_degree(h5f.CLOSE_STRONG)
         access.set_alignment(PIECE, _PAGE)  # Datasets of a PIECE or more begin on a page.
         # Readable from HDF5 1.8 on. Unlike the oldest layout, it has checksums on its metadata.
         access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_V18)
